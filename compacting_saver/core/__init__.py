@@ -1,0 +1,1 @@
+"""Messages in, a plan out. Nothing here knows of checkpoints, threads or stores."""

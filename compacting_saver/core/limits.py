@@ -1,0 +1,100 @@
+"""`trigger` and `keep`: what they accept, and how full a list is by their measure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Amount: TypeAlias = tuple[Literal["tokens", "messages", "fraction"], float]
+TriggerSpec: TypeAlias = Amount | Mapping[str, float] | Sequence[Amount | Mapping[str, float]] | None
+
+DEFAULT_TOKENS = 32_000
+WINDOW_SHARE = 0.7
+"""How much of a window a list may fill, leaving room for the next turn."""
+
+
+class Size(NamedTuple):
+    """The size of a list, or a limit on it. In a limit, 0 means that the unit does not matter."""
+
+    messages: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """Fires when any clause is met; a clause is met when all of its units are."""
+
+    clauses: tuple[Size, ...] = ()
+
+    def load(self, size: Size) -> float:
+        """How full a list is. It is over the trigger at 1."""
+        fullest = 0.0
+        for messages, tokens in self.clauses:
+            by_count, by_tokens = messages and size.messages / messages, tokens and size.tokens / tokens
+            fullest = max(fullest, min(by_count, by_tokens) if messages and tokens else by_count or by_tokens)
+        return fullest
+
+    @cached_property
+    def tightest(self) -> Size:
+        return Size(
+            min((clause.messages for clause in self.clauses if clause.messages), default=0),
+            min((clause.tokens for clause in self.clauses if clause.tokens), default=0),
+        )
+
+    @property
+    def counts_tokens(self) -> bool:
+        return bool(self.tightest.tokens)
+
+    def lowered(self, ceiling: int) -> "Trigger":
+        """Also fire at what an overflow has taught, if anything. No trigger still means never."""
+        return Trigger((*self.clauses, Size(tokens=ceiling))) if ceiling and self.clauses else self
+
+
+def parse_trigger(given: Any, window: int | None) -> Trigger:
+    if given is ...:
+        return Trigger((Size(tokens=min(DEFAULT_TOKENS, int(WINDOW_SHARE * window) if window else DEFAULT_TOKENS)),))
+    if given is None:
+        return Trigger()
+    alternatives = given if isinstance(given, list) and not _is_amount(given) else [given]
+    return Trigger(tuple(_clause(alternative, window) for alternative in alternatives))
+
+
+def parse_keep(given: Any, trigger: Trigger, window: int | None) -> Size | None:
+    if given is None:
+        return None
+    keep = _amount("keep", given, window)
+    for messages, tokens in trigger.clauses:
+        if (not tokens and keep.messages >= messages) or (not messages and keep.tokens >= tokens):
+            limit = f"{messages:,} messages" if messages else f"{tokens:,} tokens"
+            raise ValueError(f"keep={given!r} must be below the trigger, which is {limit}")
+    return keep
+
+
+def _is_amount(given: Any) -> bool:
+    return isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], str)
+
+
+def _clause(given: Any, window: int | None) -> Size:
+    if not (isinstance(given, Mapping) and given):
+        return _amount("trigger", given, window)
+    amounts = [_amount("trigger", amount, window) for amount in given.items()]
+    return Size(max(amount.messages for amount in amounts), max(amount.tokens for amount in amounts))
+
+
+def _amount(argument: str, given: Any, window: int | None) -> Size:
+    if not _is_amount(given):
+        raise TypeError(f"{argument}={given!r} is not a unit and a number, such as ('tokens', 8000)")
+    unit, number = given
+    if unit not in ("tokens", "messages", "fraction"):
+        raise ValueError(f"{argument}={given!r} has an unknown unit; use 'tokens', 'messages' or 'fraction'")
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        raise TypeError(f"{argument}={given!r} needs a number after the unit")
+    if unit != "fraction":
+        if not (number >= 1 and float(number).is_integer()):
+            raise ValueError(f"{argument}={given!r} needs a whole number above 0")
+        return Size(**{unit: int(number)})
+    if not 0 < number <= 1:
+        raise ValueError(f"{argument}={given!r} needs a fraction above 0 and at most 1")
+    if not window:
+        raise ValueError(f"{argument}={given!r} needs a window; pass context_window, or a model that has a profile")
+    return Size(tokens=max(1, int(window * number)))
