@@ -1,0 +1,1 @@
+"""What is stored, in which form, and how it is read back."""
