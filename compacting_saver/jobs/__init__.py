@@ -1,0 +1,1 @@
+"""When compaction happens, and on which thread."""
