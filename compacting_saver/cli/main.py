@@ -1,0 +1,106 @@
+"""Arguments in, an exit status out. Whatever goes wrong becomes one line."""
+
+import argparse
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from . import commands
+from .demo import demo
+from .terminal import UserError, one_line, without_passwords
+
+_AMOUNT = re.compile(r"(token|message|fraction)s?\s*[:=]\s*(\d{1,3}(?:[,_]\d{3})+|\d*\.?\d+)\s*(k|%)?")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+def _amount(text: str) -> tuple[str, float]:
+    found = _AMOUNT.fullmatch(text.strip().lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like tokens:32000, messages:200 or fraction:0.7")
+    number = float(found[2].replace(",", "")) * {"k": 1000, "%": 0.01, None: 1}[found[3]]
+    return (
+        (found[1], number)
+        if found[1] == "fraction"
+        else (f"{found[1]}s", int(number) if number.is_integer() else number)
+    )
+
+
+def _model(text: str) -> str:
+    """The provider's name in any case. The model's own name is the provider's to judge."""
+    provider, colon, name = text.strip().partition(":")
+    return f"{provider.lower()}:{name}" if colon else provider
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="compacting-saver", description="Look after the message threads in a LangGraph checkpoint store."
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(run=getattr(commands, name))
+        sub.add_argument("store", metavar="STORE", help="a SQLite path or a postgresql:// URL")
+        sub.add_argument(
+            "--channel", default="messages", help="the state key that holds the messages (default: messages)"
+        )
+        return sub
+
+    subparsers.add_parser("demo", help="watch a long chat being compacted, offline").set_defaults(run=lambda _: demo())
+
+    sub = command("inspect", "list the threads by size, or show one thread's compactions and summary")
+    sub.add_argument("thread", metavar="THREAD", nargs="?")
+    sub.add_argument("--json", action="store_true")
+
+    sub = command("compact", "compact the threads that are over the trigger")
+    sub.add_argument("threads", metavar="THREAD", nargs="*", help="default: every thread")
+    sub.add_argument(
+        "--trigger",
+        type=_amount,
+        action="append",
+        metavar="UNIT:N",
+        help="default: tokens:32000; repeat for any of several",
+    )
+    sub.add_argument("--keep", type=_amount, metavar="UNIT:N", help="default: a quarter of the trigger")
+    sub.add_argument(
+        "--model", type=_model, metavar="PROVIDER:NAME", help="writes the summaries (default: Digest, without a model)"
+    )
+    sub.add_argument("--context-window", type=int, metavar="TOKENS", help="for fractions, if the model does not say")
+    sub.add_argument("--dry-run", action="store_true", help="write nothing and call no model")
+
+    sub = command("history", "print a thread's full transcript")
+    sub.add_argument("thread", metavar="THREAD")
+    sub.add_argument("--json", action="store_true", help="one OpenAI-style message per line")
+
+    command("restore", "put a thread's original messages back in its list").add_argument("thread", metavar="THREAD")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for noisy in ("langgraph.checkpoint.serde", "psycopg"):  # of each class that we leave unread, and of Ctrl-C
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    try:
+        options = _parser().parse_args([*(word.lower() for word in arguments[:1]), *arguments[1:]])
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("Interrupted. Each thread is either done or as it was.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        print(f"error: {one_line(without_passwords(commands.explain(error), arguments))}", file=sys.stderr)
+        return 1
+    return status
