@@ -1,0 +1,1 @@
+"""Speed, size and recall beside the peers: `python -m benchmarks --help`."""
