@@ -18,6 +18,7 @@ from .peers import PEERS, VARIANTS, Setup
 from .validity import problems
 
 CONFIG = {"configurable": {"thread_id": "benchmark"}}
+_order = random.Random(0)
 _size = TokenCounter().message
 
 
@@ -78,7 +79,7 @@ class Runner:
             "contender": self.name,
             "prompt tokens, median": statistics.median(self.prompt_tokens),
             "prompt tokens, worst": max(self.prompt_tokens),
-            "invalid prompts": self.invalid_prompts,
+            "prompts that some provider rejects": self.invalid_prompts,
             **spread("CPU ms", self.cpu),
             **spread("latency ms", self.latency),
             "MB stored": self.store.bytes_stored() / 1e6,
@@ -112,9 +113,8 @@ def spread(label, seconds):
 
 def take_turns(runners, turns, take=Runner.take):
     """In a new order each turn, since whoever follows a heavy contender finds the caches cold."""
-    rng = random.Random(0)
     for turn in turns:
-        for runner in rng.sample(runners, len(runners)):
+        for runner in _order.sample(runners, len(runners)):
             take(runner, turn)
 
 

@@ -47,15 +47,15 @@ def cost(open_store, quick):
 
 def below_the_trigger(open_store, quick):
     """With the default trigger, which has to count tokens. The median of each turn's ratio sets pauses aside."""
-    for name in ("chat", "tool-heavy"):
+    for name, turns in (("chat", 5), ("chat", 80), ("tool-heavy", 80)):
         ratios = []
-        for seed in range(1 if quick else 4):
-            work = synthetic(name, 30 if quick else 80, seed)
+        for seed in range((40 if quick else 240) // turns or 1):
+            work = synthetic(name, turns, seed)
             with lined_up(open_store, [BARE, OURS], work, ..., None) as (bare, ours):
                 take_turns([bare, ours], work.turns)
                 assert not ours.summarizer.requests, "the thread was meant to stay below the trigger"
                 ratios += [a / b for a, b in zip(ours.cpu, bare.cpu, strict=True)]
-        yield _row(f"CPU below the trigger, {name} / the bare saver", statistics.median(ratios), 1.05)
+        yield _row(f"CPU below the trigger, {turns} turns of {name} / the bare saver", statistics.median(ratios), 1.05)
 
 
 def waiting(open_store, quick):
@@ -99,9 +99,9 @@ def ageing(open_store, quick):
                 take_turns([young], work.turns[:100], partial(Runner.take, measured=False))
                 old.cpu, old.latency, old.peaks = [], [], []
                 steps = [Runner.take] * cycle * (1 if quick else 4) + [Runner.trace] * cycle
-                for step, turn in zip(steps, work.turns[100:], strict=False):
-                    step(young, turn)
-                    step(old, next(turns))
+                for n, (step, turn) in enumerate(zip(steps, work.turns[100:], strict=False)):
+                    for runner, its_turn in [(young, turn), (old, next(turns))][:: 1 if n % 2 else -1]:
+                        step(runner, its_turn)
                 taken = age + len(steps)
                 for label, measure in (("CPU", "cpu"), ("latency", "latency"), ("peak memory", "peaks")):
                     ratio = sum(getattr(old, measure)) / sum(getattr(young, measure))

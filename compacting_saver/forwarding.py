@@ -48,8 +48,11 @@ class ForwardingSaver(BaseCheckpointSaver[Any]):
         if inner is self.inner:
             return self
         clone = copy.copy(self)
-        clone.inner = inner
+        clone._wrap(inner)
         return clone
+
+    def _wrap(self, inner: BaseCheckpointSaver[Any]) -> None:
+        self.inner = inner
 
     def get_next_version(self, current: Any, channel: None = None) -> Any:
         return self.inner.get_next_version(current, channel)

@@ -1,17 +1,20 @@
-"""`saver.middleware()`: the compaction node, before each of an agent's model calls. Needs `langchain`."""
+"""`saver.middleware()`: the compaction step, before each of an agent's model calls. Needs `langchain`."""
 
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware
-from langchain_core.runnables import Runnable
+from langgraph.config import get_config
+
+from .jobs.engine import Engine
+from .node import Step
 
 
 class CompactionMiddleware(AgentMiddleware[Any, Any]):
-    def __init__(self, node: Runnable[Any, Any]) -> None:
-        self._node = node
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def before_model(self, state: Any, runtime: Any) -> Any:
-        return self._node.invoke(None)
+        return Step(self._engine, get_config()).run()
 
     async def abefore_model(self, state: Any, runtime: Any) -> Any:
-        return await self._node.ainvoke(None)
+        return await Step(self._engine, get_config()).arun()

@@ -1,6 +1,5 @@
-"""`saver.node()`: compaction as a step of the graph."""
+"""`saver.node()`: compaction as a step of the graph. It reads the graph's channel, so any kind of state will do."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,55 +8,62 @@ from langgraph.channels import LastValue
 from langgraph.config import get_stream_writer
 from langgraph.types import Overwrite
 
-from .checkpointer import Checkpointer
-from .core.messages import Item
+from .jobs.engine import Engine
 from .jobs.in_run import InRun
 from .jobs.reports import as_dict
 from .jobs.signs import may_be_untidy
 from .jobs.subgraphs import live_list, share_roots_desk
-from .jobs.task import Task
 from .storage.internals import DEEPAGENTS_EVENT, ROOT, live_channels
 
 
-def compaction_node(saver: Checkpointer) -> Runnable[Any, Any]:
-    """The node reads the list from the graph's channel, so it works with any kind of state."""
-
+def compaction_node(engine: Engine) -> Runnable[Any, Any]:
     def compact(_: Any, config: RunnableConfig) -> Any:
-        step = _Step(saver, config)
-        return step.update(saver._do(step.work, step.conversation, config)) if step.has_work() else None
+        return Step(engine, config).run()
 
     async def acompact(_: Any, config: RunnableConfig) -> Any:
-        step = _Step(saver, config)
-        has_work = step.has_work() if saver._settings.policy.counter.local else await saver._off_loop(step.has_work)
-        return step.update(await saver._ado(step.work, step.conversation, config)) if has_work else None
+        return await Step(engine, config).arun()
 
     return RunnableLambda(compact, acompact, name="compact")
 
 
-class _Step:
-    def __init__(self, saver: Checkpointer, config: RunnableConfig) -> None:
-        self.saver, self.channels = saver, live_channels(config)
-        self.conversation = saver._of_task(config)
-        self.name = ROOT if ROOT in self.channels else saver._settings.channel
-        self.items: list[Item] = live_list(config, self.name)
-        self.work: Callable[[Task], InRun] = partial(InRun, saver._compactor, self.items)
-        self.conversation.has_companion = True
-        share_roots_desk(self.conversation, self.items)
-        if self.name not in self.channels:
+class Step:
+    """Gives the update that shortens the running graph's list, or None."""
+
+    def __init__(self, engine: Engine, config: RunnableConfig) -> None:
+        self._engine, self._channels = engine, live_channels(config)
+        self._conversation = conversation = engine.conversation_of_task(config)
+        self._name = ROOT if ROOT in self._channels else engine.settings.channel
+        self._items = live_list(config, self._name)
+        self._work = (partial(InRun, engine.compactor, self._items), conversation, config)
+        conversation.has_companion = True
+        share_roots_desk(conversation, self._items)
+        if self._name not in self._channels:
             message = "Thread %r is not compacted inside its runs: the graph has no channel %r. Pass channel=."
-            saver._reporter.warn_once("channel", message, self.conversation.thread.id, self.name)
+            engine.reporter.warn_once("channel", message, conversation.thread.id, self._name)
 
-    def has_work(self) -> bool:
-        trigger = self.saver._settings.trigger.lowered(self.conversation.edge.ceiling)
-        size = self.conversation.meter.measure(self.items, trigger.counts_tokens)
-        return trigger.load(size) >= 1 or may_be_untidy(self.conversation, self.items)
+    def run(self) -> Any:
+        return self._update(self._engine.do(*self._work)) if self._has_work() else None
 
-    def update(self, done: InRun) -> Any:
+    async def arun(self) -> Any:
+        has_work = await self._engine.counting(self._has_work)
+        return self._update(await self._engine.ado(*self._work)) if has_work else None
+
+    def _has_work(self) -> bool:
+        conversation = self._conversation
+        trigger = self._engine.settings.trigger.lowered(conversation.edge.ceiling)
+        try:
+            size = conversation.meter.measure(self._items, trigger.counts_tokens)
+        except Exception as error:
+            self._engine.reporter.warn_of_measuring(conversation, error)
+            return False
+        return trigger.load(size) >= 1 or may_be_untidy(conversation, self._items)
+
+    def _update(self, done: InRun) -> Any:
         for report in done.reports:
             get_stream_writer()({"type": "compaction", **as_dict(report)})
-        if done.items is self.items:
+        if done.items is self._items:
             return None
         # `Overwrite` goes around any reducer, and keeps the summary out of the `messages` stream.
-        value = done.items if isinstance(self.channels[self.name], LastValue) else Overwrite(done.items)
-        cleared = {DEEPAGENTS_EVENT: None} if DEEPAGENTS_EVENT in self.channels else {}
-        return value if self.name == ROOT else {self.name: value, **cleared}
+        value = done.items if isinstance(self._channels[self._name], LastValue) else Overwrite(done.items)
+        cleared = {DEEPAGENTS_EVENT: None} if DEEPAGENTS_EVENT in self._channels else {}
+        return value if self._name == ROOT else {self._name: value, **cleared}

@@ -1,17 +1,15 @@
 """`saver.recall_tool()`: the agent searches its own thread, and reads messages back a page at a time."""
 
 import json
-import math
-from functools import partial
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, StructuredTool
 
-from .checkpointer import Checkpointer
 from .core.messages import Item, calls_of, field, full_text_of, role_of
 from .core.standins import REFERENCE, name_of, reference_of
 from .core.tokens import clip
 from .core.words import folded
+from .jobs.engine import Engine
 from .jobs.subgraphs import live_list
 from .jobs.task import Task
 from .storage.heads import load_head
@@ -26,56 +24,83 @@ DESCRIPTION = (
     "`page` turns the pages of a long message or of the results."
 )
 MOST_TOKENS = 2000
-_HITS_PER_PAGE = 8
+_MOST_HITS_PER_PAGE = 8
+_MOST_HITS = 200
+_HEADING_TOKENS = 40
 
 
-def recall_tool(saver: Checkpointer) -> BaseTool:
+def recall_tool(engine: Engine) -> BaseTool:
     def recall(query: str, config: RunnableConfig, page: int = 1) -> str:
-        conversation = saver._of_task(config)
-        return saver._do(partial(_answer, saver, config, query, page), conversation, config)
+        return engine.do(_Recall(engine, config, query, page).answer, engine.conversation_of_task(config), config)
 
     async def arecall(query: str, config: RunnableConfig, page: int = 1) -> str:
-        conversation = saver._of_task(config)
-        return await saver._ado(partial(_answer, saver, config, query, page), conversation, config)
+        return await engine.ado(
+            _Recall(engine, config, query, page).answer, engine.conversation_of_task(config), config
+        )
 
     return StructuredTool.from_function(recall, arecall, name=NAME, description=DESCRIPTION)
 
 
-def _answer(saver: Checkpointer, config: RunnableConfig, query: str, page: int, task: Task) -> str:
-    archive, count = task.archive(), task.settings.policy.counter.text
-    limit = task.trigger.tightest.tokens or task.settings.policy.window
-    tokens = max(150, min(MOST_TOKENS, (limit or 4 * MOST_TOKENS) // 4))
-    if (ref := REFERENCE.search(query)) and archive.has(ref["key"]):
-        for item in archive.read(ref["key"]).messages[int(ref["index"]) :][:1]:
-            return clip(_page_of(Hit(ref[0], item), page, tokens, task), tokens, count)
-    hits = saver._searcher.search(
-        _searched(saver, config, task), archive, query, _HITS_PER_PAGE * (abs(page) + 4), True
-    )
-    if len(hits) == 1 and folded(hits[0].handle) == folded(query.strip()):
-        return clip(_page_of(hits[0], page, tokens, task), tokens, count)
-    shown = max(2, min(_HITS_PER_PAGE, tokens // 100))
-    hits = [hit for hit in hits if not _is_recall(hit.item)][max(0, page - 1) * shown :][:shown]
-    if not hits:
-        return "Nothing in this conversation matches."
-    lines = [
-        f"{_label(hit)}: {_snippet(hit, query, (tokens - 30) // len(hits) - count(_label(hit)) - 4, task)}"
-        for hit in hits
-    ]
-    return clip(
-        "\n".join(["Quoted from earlier, best first. Pass an id as the query to read all of one.", *lines]),
-        tokens,
-        count,
-    )
+class _Recall:
+    def __init__(self, engine: Engine, config: RunnableConfig, query: str, page: int) -> None:
+        self._engine, self._config, self._query, self._page = engine, config, query.strip(), max(1, page)
+        self._count = engine.settings.policy.counter.text
 
+    def answer(self, task: Task) -> str:
+        limit = task.trigger.tightest.tokens or task.settings.policy.window or 4 * MOST_TOKENS
+        tokens, archive = max(150, min(MOST_TOKENS, limit // 4)), task.archive()
+        ref = REFERENCE.search(self._query)
+        if ref and archive.has(ref["key"]) and (found := archive.read(ref["key"]).messages[int(ref["index"]) :]):
+            text = self._read(Hit(ref[0], found[0]), tokens)
+        else:
+            hits = self._engine.searcher.search(self._searched(task), archive, self._query, _MOST_HITS, by_handle=True)
+            is_named = len(hits) == 1 and folded(hits[0].handle) == folded(self._query)
+            text = self._read(hits[0], tokens) if is_named else self._listed(hits, tokens)
+        return clip(text, tokens, self._count)
 
-def _searched(saver: Checkpointer, config: RunnableConfig, task: Task) -> list[Item]:
-    """The run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
-    items = live_list(config, task.settings.channel)
-    if items and (not task.conversation.namespace or any(name_of(item) or reference_of(item) for item in items)):
-        return items
-    root = address(task.thread.id)
-    head = load_head(task.store, root, task.settings.channel, task.thread.conversation("").channel)
-    return head.items if head else items
+    def _searched(self, task: Task) -> list[Item]:
+        """The run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
+        name = task.settings.channel
+        items = live_list(self._config, name)
+        if items and (not task.conversation.namespace or any(name_of(item) or reference_of(item) for item in items)):
+            return items
+        head = load_head(task.store, address(task.thread.id), name, task.thread.conversation("").channel)
+        return head.items if head else items
+
+    def _listed(self, hits: list[Hit], tokens: int) -> str:
+        shown = max(2, min(_MOST_HITS_PER_PAGE, tokens // 100))
+        hits = [hit for hit in hits if not _is_recall(hit.item)][(self._page - 1) * shown :][:shown]
+        if not hits:
+            return "Nothing in this conversation matches."
+        each = (tokens - _HEADING_TOKENS) // len(hits)
+        lines = [f"{_label(hit)}: {self._snippet(hit, each - self._count(_label(hit)) - 4)}" for hit in hits]
+        return "\n".join(["Quoted from earlier, best first. Pass an id as the query to read all of one.", *lines])
+
+    def _snippet(self, hit: Hit, tokens: int) -> str:
+        """The text around the query's rarest word, as one quoted line."""
+        text = full_text_of(hit.item)
+        lower = text.lower()
+        rarest = min((term for term in query_terms(self._query) if term in lower), key=lower.count, default="")
+        start = 0 if self._count(text) <= tokens else max(0, lower.find(rarest) - max(0, tokens) // 2)
+        end = self._end(text, start, tokens)
+        return json.dumps("…" * (start > 0) + text[start:end] + "…" * (end < len(text)), ensure_ascii=False)
+
+    def _read(self, hit: Hit, tokens: int) -> str:
+        text, start, room = full_text_of(hit.item), 0, tokens - self._count(_label(hit)) - _HEADING_TOKENS
+        for _ in range(self._page - 1):
+            if (start := self._end(text, start, room)) >= len(text):
+                return f"That message has fewer than {self._page} pages."
+        end = self._end(text, start, room)
+        more = f"more on page {self._page + 1}" if end < len(text) else "the last"
+        return f"Quoted from earlier: {_label(hit)}, page {self._page} ({more}):\n{text[start:end]}"
+
+    def _end(self, text: str, start: int, tokens: int) -> int:
+        """Where `tokens` tokens from `start` end."""
+        tokens = max(1, tokens)
+        length = min(tokens * 6, len(text) - start)
+        while length > 1 and (size := self._count(text[start : start + length])) > tokens:
+            length = int(length * tokens / size * 0.97)
+        return start + max(1, length)
 
 
 def _is_recall(item: Item) -> bool:
@@ -85,32 +110,3 @@ def _is_recall(item: Item) -> bool:
 
 def _label(hit: Hit) -> str:
     return f"[{role_of(hit.item)}, id {hit.handle}]"
-
-
-def _snippet(hit: Hit, query: str, tokens: int, task: Task) -> str:
-    """The text around the query's rarest word, on one line."""
-    text = full_text_of(hit.item)
-    lower = text.lower()
-    rarest = min((term for term in query_terms(query) if term in lower), key=lower.count, default="")
-    start = max(0, lower.find(rarest) - tokens)
-    start = 0 if task.settings.policy.counter.text(text) <= tokens else start
-    end = _page_end(text, start, tokens, task)
-    return json.dumps("…" * (start > 0) + text[start:end] + "…" * (end < len(text)), ensure_ascii=False)
-
-
-def _page_end(text: str, start: int, tokens: int, task: Task) -> int:
-    length = max(1, tokens) * 6
-    while length > 1 and (size := task.settings.policy.counter.text(text[start : start + length])) > max(1, tokens):
-        length = math.floor(min(length, len(text) - start) * max(1, tokens) / size * 0.97)
-    return start + max(1, length)
-
-
-def _page_of(hit: Hit, page: int, tokens: int, task: Task) -> str:
-    text, start = full_text_of(hit.item), 0
-    room = tokens - task.settings.policy.counter.text(_label(hit)) - 40
-    for _ in range(page - 1):
-        if (start := _page_end(text, start, room, task)) >= len(text):
-            return f"That message has fewer than {page} pages."
-    end = _page_end(text, start, room, task)
-    more = f"more on page {max(1, page) + 1}" if end < len(text) else "the last"
-    return f"Quoted from earlier: {_label(hit)}, page {max(1, page)} ({more}):\n{text[start:end]}"

@@ -1,7 +1,7 @@
 """`CompactingSaver`: the public methods. Each operation is written once; its `a` twin only moves it off the loop."""
 
-import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,10 +15,10 @@ from .core.limits import Amount, TriggerSpec
 from .core.strategies import Strategy
 from .core.summarize import DEFAULT_PREFIX, DEFAULT_PROMPT, Summarize
 from .extras import require
-from .jobs.reports import read_reports
+from .jobs.requests import compact_now, compactions, restore, status
+from .jobs.settings import checked
 from .jobs.task import Task
 from .jobs.threads import Conversation
-from .settings import checked
 from .storage.internals import live_channels
 from .storage.pages import whole_history
 
@@ -94,123 +94,105 @@ class CompactingSaver(Checkpointer):
 
     def history(self, config: RunnableConfig, limit: int | None = None, before: str | None = None) -> list[Any]:
         """The original messages, oldest first: all of them, or the last `limit` before the one whose id is `before`."""
-        return self._do(self._history(config, limit, before), self._named(config), config)
+        return self._do(config, partial(self._history, limit, before))
 
     async def ahistory(self, config: RunnableConfig, limit: int | None = None, before: str | None = None) -> list[Any]:
-        return await self._ado(self._history(config, limit, before), self._named(config), config)
+        return await self._ado(config, partial(self._history, limit, before))
 
     def search(self, config: RunnableConfig, query: str, limit: int = 10) -> list[Any]:
         """The messages of the whole history that best match `query`, best first. The query is plain text."""
-        return self._do(self._search(config, query, limit), self._named(config), config)
+        return self._do(config, partial(self._search, query, limit))
 
     async def asearch(self, config: RunnableConfig, query: str, limit: int = 10) -> list[Any]:
-        return await self._ado(self._search(config, query, limit), self._named(config), config)
+        return await self._ado(config, partial(self._search, query, limit))
 
     def compact(self, config: RunnableConfig) -> Compaction | None:
         """Compact now, whatever the trigger says. None if the list holds nothing beyond what `keep` keeps."""
-        self._refuse_to_block("compact")
-        return self._do(lambda task: self._compactor.compact(task, _checkpoint(config)), self._named(config), config)
+        self._engine.compactor.refuse_to_block("compact")
+        return self._do(config, compact_now)
 
     async def acompact(self, config: RunnableConfig) -> Compaction | None:
-        return await self._ado(
-            lambda task: self._compactor.compact(task, _checkpoint(config)), self._named(config), config
-        )
+        return await self._ado(config, compact_now)
 
     def restore(self, config: RunnableConfig) -> int:
         """Put the originals back in the list, for the bare saver too. Returns the list's new length."""
-        self._refuse_to_block("restore")
-        return self._do(lambda task: self._compactor.restore(task, _checkpoint(config)), self._named(config), config)
+        self._engine.compactor.refuse_to_block("restore")
+        return self._do(config, restore)
 
     async def arestore(self, config: RunnableConfig) -> int:
-        return await self._ado(
-            lambda task: self._compactor.restore(task, _checkpoint(config)), self._named(config), config
-        )
+        return await self._ado(config, restore)
 
     def compactions(self, config: RunnableConfig) -> list[Compaction]:
         """The thread's compactions, oldest first, those of its subgraphs and forks included."""
-        return self._do(_reports, self._named(config), config)
+        return self._do(config, compactions)
 
     async def acompactions(self, config: RunnableConfig) -> list[Compaction]:
-        return await self._ado(_reports, self._named(config), config)
+        return await self._ado(config, compactions)
 
     def status(self, config: RunnableConfig) -> Status | None:
         """The size and summary of the list that the next run would load. None if the thread has no such list."""
-        return self._do(lambda task: task.status(_checkpoint(config)), self._named(config), config)
+        return self._do(config, status)
 
     async def astatus(self, config: RunnableConfig) -> Status | None:
-        return await self._ado(lambda task: task.status(_checkpoint(config)), self._named(config), config)
+        return await self._ado(config, status)
 
     def flush(self) -> None:
         """Wait for background work."""
-        self._refuse_to_block("flush")
-        self._compactor.workers.drain()
+        self._engine.compactor.refuse_to_block("flush")
+        self._engine.compactor.workers.drain()
 
     async def aflush(self) -> None:
-        await self._off_loop(self._compactor.workers.drain)
+        await self._engine.off_loop(self._engine.compactor.workers.drain)
 
     def recall_tool(self) -> "BaseTool":
         """A tool with which the agent searches its own thread, and reads cleared or cut messages back."""
         from .recall import recall_tool
 
-        return recall_tool(self)
+        return recall_tool(self._engine)
 
     def middleware(self) -> "AgentMiddleware[Any, Any]":
         """For `create_agent`: also compact inside a run, before each model call."""
         require("langchain.agents.middleware", "langchain", "middleware()")
         from .middleware import CompactionMiddleware
 
-        return CompactionMiddleware(self.node())
+        return CompactionMiddleware(self._engine)
 
     def node(self) -> Runnable[Any, Any]:
         """For a hand-written graph: a node that compacts inside a run. Put it before the model's node."""
         from .node import compaction_node
 
-        return compaction_node(self)
+        return compaction_node(self._engine)
 
-    def _history(self, config: RunnableConfig, limit: int | None, before: str | None) -> Callable[[Task], list[Any]]:
-        if limit is not None:
-            _check_limit(limit)
+    def _history(self, limit: int | None, before: str | None, task: Task, checkpoint_id: str | None) -> list[Any]:
+        _check_limit(0 if limit is None else limit)
+        head = task.head(checkpoint_id)
+        if head and limit is None and before is None:
+            return whole_history(head.items, task.archive())
+        return self._engine.pager.page(head, task.archive(), limit, before) if head else []
 
-        def read(task: Task) -> list[Any]:
-            head = task.head(_checkpoint(config))
-            if head and limit is None and before is None:
-                return whole_history(head.items, task.archive())
-            return self._pager.page(head, task.archive(), limit, before) if head else []
-
-        return read
-
-    def _search(self, config: RunnableConfig, query: str, limit: int) -> Callable[[Task], list[Any]]:
+    def _search(self, query: str, limit: int, task: Task, checkpoint_id: str | None) -> list[Any]:
         _check_limit(limit)
         if not isinstance(query, str):
             raise TypeError(f"query={query!r} must be text")
+        head = task.head(checkpoint_id)
+        hits = self._engine.searcher.search(head.items, task.archive(), query, limit) if head else []
+        return [hit.item for hit in hits]
 
-        def find(task: Task) -> list[Any]:
-            head = task.head(_checkpoint(config))
-            return [hit.item for hit in self._searcher.search(head.items, task.archive(), query, limit)] if head else []
+    def _do(self, config: RunnableConfig, operation: Callable[[Task, str | None], T]) -> T:
+        return self._engine.do(*self._request(config, operation))
 
-        return find
+    async def _ado(self, config: RunnableConfig, operation: Callable[[Task, str | None], T]) -> T:
+        return await self._engine.ado(*self._request(config, operation))
 
-    def _named(self, config: RunnableConfig) -> Conversation:
+    def _request(
+        self, config: RunnableConfig, operation: Callable[[Task, str | None], T]
+    ) -> tuple[Callable[[Task], T], Conversation, RunnableConfig]:
         if not (isinstance(config, dict) and config.get("configurable", {}).get("thread_id") is not None):
             raise ValueError(f"config={config!r} names no thread; pass {{'configurable': {{'thread_id': ...}}}}")
-        return self._of_task(config) if live_channels(config) else self._threads.of(config, remember=False)
-
-    def _refuse_to_block(self, method: str) -> None:
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            return
-        if self._compactor.loops[loop]:
-            raise RuntimeError(f"{method}() would block the event loop that its jobs need; use `await a{method}()`")
-
-
-def _checkpoint(config: RunnableConfig) -> str | None:
-    checkpoint_id: str | None = config["configurable"].get("checkpoint_id")
-    return checkpoint_id
-
-
-def _reports(task: Task) -> list[Compaction]:
-    return read_reports(task.archive(), task.conversation.namespace)
+        engine, checkpoint_id = self._engine, config["configurable"].get("checkpoint_id")
+        in_a_task = live_channels(config)
+        conversation = engine.conversation_of_task(config) if in_a_task else engine.threads.of(config, remember=False)
+        return lambda task: operation(task, checkpoint_id), conversation, config
 
 
 def _check_limit(limit: object) -> None:

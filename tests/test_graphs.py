@@ -29,13 +29,16 @@ from .support import (
     agent,
     answer,
     assert_short_and_valid,
+    call,
     chat,
     compacted,
+    filler,
     gist,
     ids,
     loaded,
     lookup_tool,
     merge_by_id,
+    result,
     summarizer,
     talk,
     tokens,
@@ -212,6 +215,17 @@ def test_a_pasted_summary_is_only_text():
         graph.invoke({"messages": [short[0]]}, config)
         assert len(saver.history(config)) == length
         assert saver.history(config)[-1] == short[0]
+
+
+def test_a_list_that_is_copied_to_another_thread_is_only_messages_there(memory):
+    messages = [*transcript(4), user(4), call(4), result(4, filler(3000))]
+    short, saver = compacted(messages, trigger=[("messages", 8), ("tokens", 2000)], keep=("messages", 3))
+    assert [PREFIX in short[0].text, "Cut to save space" in short[-1].text] == [True, True]
+    other = {"configurable": {"thread_id": "other"}}
+    memory.call(chat(saver), "update_state", other, {"messages": short}, as_node="model")
+    talk(memory, chat(saver), range(5, 12), other)
+    assert_short_and_valid(loaded(memory, chat(saver), other))
+    assert memory.call(saver, "history", other) == [*short, *transcript(range(5, 12))]
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -191,13 +191,19 @@ def test_a_reply_that_arrives_while_the_summary_is_written_is_cut_loose_too(memo
         replies.append(AIMessage("ok", id=f"a{len(replies)}", response_metadata={"id": f"resp_{len(replies)}"}))
         return replies[-1]
 
-    saver = CompactingSaver(memory.connect(), summarizer=lambda _: gate.wait(10) and "notes", background=True, **SMALL)
+    saver = CompactingSaver(
+        memory.connect(),
+        summarizer=lambda _: gate.wait(10) and "notes",
+        background=True,
+        trigger=("messages", 12),
+        keep=("messages", 2),
+    )
     graph = chat(saver, Model(respond=respond))
-    talk(memory, graph, 6)
+    talk(memory, graph, 7)
     gate.set()
     memory.call(saver, "flush")
     assert not any("id" in message.response_metadata for message in loaded(memory, graph))
-    talk(memory, graph, [6])
-    assert loaded(memory, graph)[-1].response_metadata == {"id": "resp_6"}
+    talk(memory, graph, [7])
+    assert loaded(memory, graph)[-1].response_metadata == {"id": "resp_7"}
     memory.call(saver, "flush")
     assert memory.call(saver, "history", CONFIG)[1::2] == replies

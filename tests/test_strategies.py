@@ -276,3 +276,15 @@ def test_a_request_that_the_model_cannot_take_is_cut_after_it_fails(memory):
         memory.call(graph, "invoke", {"messages": [user(0, filler(20_000))]}, CONFIG)
     talk(memory, graph, [1])
     assert memory.call(saver, "history", CONFIG) == [user(0, filler(20_000)), *transcript([1])]
+
+
+@pytest.mark.parametrize("said", ["ThrottlingException: Too many tokens, please wait", "Request timed out"])
+def test_another_failure_is_not_taken_for_an_overflow(memory, said):
+    def respond(messages):
+        raise RuntimeError(said)
+
+    saver = CompactingSaver(memory.connect())
+    talk(memory, chat(saver), 30)
+    with pytest.raises(RuntimeError, match=said):
+        talk(memory, chat(saver, Model(respond=respond)), [30])
+    assert memory.call(saver, "compactions", CONFIG) == []

@@ -171,7 +171,7 @@ def _compact(saver: CompactingSaver, sweep: _Sweep) -> int:
             return None
         if done := saver.compact(_config(thread_id)):
             return done
-        raise UserError("it is over the trigger, but nothing in it can be compacted now")
+        raise UserError("it must all stay, or it has a DeltaChannel that only its own graph can rebuild")
 
     threads = before = after = 0
     for thread_id, done in sweep.each(visit):

@@ -88,8 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    for noisy in ("langgraph.checkpoint.serde", "psycopg"):  # of each class that we leave unread, and of Ctrl-C
-        logging.getLogger(noisy).setLevel(logging.ERROR)
+    logging.basicConfig(handlers=[logging.NullHandler()])  # each failure gets one line, ours
     try:
         options = _parser().parse_args([*(word.lower() for word in arguments[:1]), *arguments[1:]])
         status: int = options.run(options)

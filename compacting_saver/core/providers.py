@@ -14,10 +14,12 @@ _SET_ASIDE = "compacting_saver"
 
 _OVERFLOW = re.compile(
     r"context[ _]?(length|window|size|limit)\W*(is\s+)?exceeded|maximum context length|(prompt|input) is too long"
-    r"|exceeds? (the|its|this) .{0,30}(context|number of tokens)|too many (input )?tokens",
+    r"|exceeds? (the|its|this) .{0,30}(context|number of tokens)|too many input tokens",
     re.IGNORECASE,
 )
-_WINDOW = re.compile(r"(?:maximum context length is|configured limit of|tokens >|tokens allowed \()\s*([\d,]{3,})")
+_WINDOW = re.compile(
+    r"(?:maximum context length is|configured limit of|tokens >|(?:tokens allowed|context size) \()\s*([\d,]{3,})"
+)
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:

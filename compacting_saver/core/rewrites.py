@@ -8,7 +8,7 @@ from .standins import reference_of
 from .tokens import clip
 
 LONGEST_PREVIEW = 2000
-_REFERENCE = " [ref 1a2b3c4d5e6f.12.1a2b3c]"
+_REFERENCE = " [ref 1a2b3c4d5e6f7a8b.12.1a2b3c]"
 
 
 class Rewrites:

@@ -12,7 +12,7 @@ SUMMARY_SHARE = 0.45
 SMALLEST_HUGE = 256
 """No message of fewer tokens counts as huge, however low the trigger."""
 _SHORTEST_SUMMARY = "A summary needs about as many words as this one, to say anything."
-_NAME_IN_TEXT = "\n[archive 1a2b3c4d-123-1a2b3c4d5e6f7a8b-draft 1a2b3c4d]"
+_NAME_IN_TEXT = "\n[archive 1a2b3c4d-123-1a2b3c4d5e6f7a8b-1a2b-draft]"
 
 
 class Room:

@@ -15,10 +15,12 @@ from langchain_core.messages import BaseMessage
 from .messages import Item, changed, content_of, field, human_like, id_of, role_of
 
 ID_PREFIX = "compacted-"
-_NAME = r"(?P<key>[0-9a-f]{8}-\d+-[0-9a-f]{16})(?P<draft>-draft)?(?:-max(?P<ceiling>\d+))?"
+_NAME = (
+    r"(?P<key>[0-9a-f]{8}-\d{1,9}-[0-9a-f]{16})-(?P<seal>[0-9a-f]{4})(?P<draft>-draft)?(?:-max(?P<ceiling>\d{1,9}))?"
+)
 _NAME_IN_ID = re.compile(ID_PREFIX + _NAME)
-_NAME_IN_TEXT = re.compile(rf"\n\[archive {_NAME} (?P<seal>[0-9a-f]{{8}})\]\Z")
-REFERENCE = re.compile(r"(?P<key>[0-9a-f]{12})\.(?P<index>\d{1,6})")
+_NAME_IN_TEXT = re.compile(rf"\n\[archive {_NAME}\]\Z")
+REFERENCE = re.compile(r"(?P<key>[0-9a-f]{16})\.(?P<index>\d{1,6})")
 _REFERENCE_IN_TEXT = re.compile(rf" \[ref {REFERENCE.pattern}\.(?P<check>[0-9a-f]{{6}})\]\Z")
 _LONGEST_SUFFIX = 100
 
@@ -30,12 +32,12 @@ def checksum(*texts: object, length: int = 8) -> str:
 class Name(NamedTuple):
     key: str
     """The newest archive part of the span: `<origin>-<depth>-<hash>`."""
+    seal: str = ""
+    """Ties the name to its thread. Copied or pasted into another, a summary is an ordinary message."""
     draft: bool = False
     """A digest stands in for a summary that is still owed."""
     ceiling: int = 0
     """A token limit learned from a context overflow."""
-    seal: str | None = None
-    """Ties a name in text to its thread, since anyone can type one."""
 
     @property
     def origin(self) -> str:
@@ -46,7 +48,7 @@ class Name(NamedTuple):
         return int(self.key.split("-")[1])
 
     def __str__(self) -> str:
-        return self.key + "-draft" * self.draft + (f"-max{self.ceiling}" if self.ceiling else "")
+        return f"{self.key}-{self.seal}" + "-draft" * self.draft + (f"-max{self.ceiling}" if self.ceiling else "")
 
 
 def origin_of(item: Item) -> str:
@@ -63,7 +65,7 @@ def name_of(item: Item) -> Name | None:
         found = None if isinstance(item, BaseMessage) else _suffix(_NAME_IN_TEXT, item)
     if not found:
         return None
-    return Name(found["key"], bool(found["draft"]), int(found["ceiling"] or 0), found.groupdict().get("seal"))
+    return Name(found["key"], found["seal"], bool(found["draft"]), int(found["ceiling"] or 0))
 
 
 def takes_id(items: Sequence[Item]) -> bool:
@@ -78,7 +80,7 @@ def summary_message(items: Sequence[Item], text: str, name: Name) -> Item:
         return changed(message, id=f"{ID_PREFIX}{name}", additional_kwargs={"lc_source": "summarization"})
     if isinstance(message, dict) and takes_id(items):
         return changed(message, id=f"{ID_PREFIX}{name}")
-    return changed(message, content=f"{text}\n[archive {name} {name.seal}]")
+    return changed(message, content=f"{text}\n[archive {name}]")
 
 
 def without_name(text: str) -> str:

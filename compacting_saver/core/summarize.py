@@ -39,7 +39,8 @@ or passed on. Invent nothing. Use the conversation's language and at most {max_w
 _IDENTIFIERS = "\n\nIdentifiers from earlier messages: "
 _MOST_IDENTIFIER_TOKENS = 500
 _SMALLEST_REQUEST = 200
-_REFUSED_FOR_SIZE = re.compile(r"too (long|large|big)|context (length|window)|token limit", re.IGNORECASE)
+_REFUSED_FOR_SIZE = re.compile(r"too (long|large|big|many tokens)|context (length|window)|token limit", re.IGNORECASE)
+_THROTTLED = re.compile(r"\b429\b|rate.?limit|throttl", re.IGNORECASE)
 
 
 class Writer(Protocol):
@@ -77,7 +78,7 @@ class Summarize:
             try:
                 answer = writer(_request(writer, so_far, chunk, min(room, limit // 3)))
             except Exception as error:
-                if size <= _SMALLEST_REQUEST or not (is_overflow(error) or _REFUSED_FOR_SIZE.search(str(error))):
+                if size <= _SMALLEST_REQUEST or not _is_refused_for_size(error):
                     raise
                 limit = spent + size // 2
                 unread.extendleft(reversed(chunk))
@@ -107,6 +108,11 @@ class _Entry:
                 {"tool_calls": [], "invalid_tool_calls": []} if self.role == "assistant" else {}
             )
             yield _Entry(changed(self.message, content=text, **calls), self.role, self.tool, text, count(text) + 12)
+
+
+def _is_refused_for_size(error: Exception) -> bool:
+    said = f"{type(error).__name__} {error}"[:200]
+    return is_overflow(error) or bool(_REFUSED_FOR_SIZE.search(said) and not _THROTTLED.search(said))
 
 
 def _take(unread: deque[_Entry], tokens: int, count: Callable[[str], int]) -> list[_Entry]:

@@ -7,12 +7,14 @@ from ..compaction import Compaction
 from ..core.messages import Item
 from ..storage.folds import Sections
 from ..storage.history import summary_text
-from ..storage.pages import whole_history
-from ..storage.records import make_record, overwrite, would_be_undone, write_record
+from ..storage.records import make_record, would_be_undone, write_record
 from ..storage.rest import is_at_rest
 from ..storage.store import address
 from .task import Task
 from .threads import Prepared
+
+ATTEMPTS = 4
+"""A compaction may go stale while it is written, or leave the list over the trigger if it was begun early."""
 
 
 class Outcome(enum.Enum):
@@ -64,26 +66,6 @@ def keep_late_summary(task: Task, prepared: Prepared) -> None:
         if sections.name and not (sections.name.draft or task.thread.is_deleted) and archive.has(sections.name.key):
             archive.save_summary(sections.name.key, summary_text(sections.summary[0], task.settings.policy.prefix))
             _undo_if_deleted(task)
-
-
-def restore(task: Task, checkpoint_id: str | None) -> int | None:
-    """The restored list's length, or None if the thread moved on meanwhile."""
-    head = task.head(checkpoint_id)
-    originals = whole_history(head.items, task.archive()) if head else []
-    if head is None or originals == head.items:
-        return len(originals)
-    if not head.is_exact(task.store):
-        raise RuntimeError(
-            f"thread {task.thread.id!r} has a DeltaChannel whose reducer is unknown; load it with graph.get_state first"
-        )
-    record = make_record(task.store, head.saved, head.slot, task.settings.channel, [], originals, 0)
-    with task.thread.writing:
-        latest = task.head(checkpoint_id)
-        if not (latest and latest.saved.checkpoint["id"] == head.saved.checkpoint["id"]):
-            return None
-        overwrite(task.store, latest.saved, record)
-    task.conversation.head = ""
-    return len(originals)
 
 
 def _undo_if_deleted(task: Task) -> None:

@@ -1,4 +1,4 @@
-"""Gets compactions into the store: at a rest point, in the background, or on request."""
+"""Gets compactions into the store unasked: at a rest point, or in the background."""
 
 import asyncio
 import threading
@@ -8,28 +8,24 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from ..compaction import Compaction
 from ..core.goal import Goal
-from ..core.memo import Memo
 from ..core.messages import Item
 from ..storage.copies import Tidied, laid_out
 from ..storage.folds import Edit
 from ..storage.heads import Head
 from ..storage.rest import is_at_rest
-from .commits import Outcome, commit, keep_late_summary, restore
+from .commits import ATTEMPTS, Outcome, commit, keep_late_summary
 from .task import Task
 from .threads import Occasion, Prepared
 from .workers import Workers
 
 BACKGROUND_WORKERS = 16
-_ROUNDS = 4
-"""A compaction may go stale while it is written, or leave the list over the trigger if it was begun early."""
 
 
 class Compactor:
     def __init__(self) -> None:
         self.workers = Workers(BACKGROUND_WORKERS)
-        self.loops: Counter[asyncio.AbstractEventLoop | None] = Counter()
+        self._loops: Counter[asyncio.AbstractEventLoop | None] = Counter()
         """The event loops that unfinished jobs depend on."""
         self._lock = threading.Lock()
 
@@ -75,7 +71,7 @@ class Compactor:
             finally:
                 with self._lock:
                     desk.has_job, following, desk.next_job = False, desk.next_job, None
-                    self.loops -= Counter([loop])
+                    self._loops -= Counter([loop])
                 if following:
                     following()
 
@@ -84,33 +80,16 @@ class Compactor:
                 desk.next_job = partial(self.start, task, Occasion("catch-up")) if follow else desk.next_job
                 return
             desk.has_job = True
-            self.loops[loop] += 1
+            self._loops[loop] += 1
         self.workers.submit(job)
 
-    def compact(self, task: Task, checkpoint_id: str | None) -> Compaction | None:
-        with task.desk.planning, task.reporting_failure(Occasion("manual")):
-            for _ in range(_ROUNDS):
-                head = task.head(checkpoint_id)
-                if head is None or not (task.can_rebuild(head) and task.can_archive()):
-                    break
-                goal = task.goal(task.tidied(head.items).items, Occasion("manual"), head.is_running)
-                prepared = task.prepare(head.items, goal, wait=True)
-                if prepared is None:
-                    break
-                task.desk.prepared = prepared
-                outcome, _, report = commit(task, prepared, on_request=True, checkpoint_id=checkpoint_id)
-                if outcome is not Outcome.STALE:
-                    return report
-        return None
-
-    def restore(self, task: Task, checkpoint_id: str | None) -> int:
-        with task.desk.planning:
-            task.desk.prepared = task.conversation.for_resent_list = None
-            task.desk.memo = Memo()
-            for _ in range(_ROUNDS):
-                if (length := restore(task, checkpoint_id)) is not None:
-                    return length
-        raise RuntimeError(f"thread {task.thread.id!r} keeps changing; restore it when no run is under way")
+    def refuse_to_block(self, method: str) -> None:
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            return
+        if self._loops[loop]:
+            raise RuntimeError(f"{method}() would block the event loop that its jobs need; use `await a{method}()`")
 
 
 def _prepare_live(task: Task, items: list[Item], goal: Goal, latest: Prepared | None) -> None:
@@ -125,7 +104,7 @@ def _settle(task: Task, occasion: Occasion, *, wait: bool, inline: bool = False,
 
     `inline` says that the run which stopped is waiting for us, so that nothing else in it is moving.
     """
-    for _ in range(_ROUNDS):
+    for _ in range(ATTEMPTS):
         head = _look(task, inline)
         if head is None:
             return True

@@ -48,6 +48,10 @@ class Reporter:
             message = "Thread %r is not compacted: its caller resends the whole list. Send only new messages, or %s."
             self.warn_once("resent", message, conversation.thread.id, IN_RUN)
 
+    def warn_of_measuring(self, conversation: Conversation, error: Exception) -> None:
+        message = "Thread %r is not compacted: measuring its list raised %s. Check token_counter and the messages."
+        self.warn_once("measuring", message, conversation.thread.id, type(error).__name__)
+
     def store(self, compaction: Compaction, archive: Archive) -> None:
         try:
             archive.log(as_dict(compaction))

@@ -11,12 +11,11 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from ..compaction import Compaction, Status
+from ..compaction import Compaction
 from ..core.goal import Goal
 from ..core.limits import Size, Trigger
 from ..core.messages import Item, id_of
 from ..core.planner import Planner
-from ..settings import Settings
 from ..storage.archive import Archive, ArchiveError
 from ..storage.copies import Tidied, tidy
 from ..storage.folds import Edit, Sections, carry_out
@@ -24,6 +23,7 @@ from ..storage.heads import Head, load_head
 from ..storage.history import ArchivedPast, summary_text
 from ..storage.store import Store, address
 from .reports import Reporter, describe
+from .settings import Settings
 from .threads import Conversation, Edge, Occasion, Prepared
 
 
@@ -101,13 +101,9 @@ class Task:
             edge = Edge(id_of(sections.summary[0]), ceiling=sections.name.ceiling)
             if edge.summary_id and edge.summary_id == self.conversation.edge.summary_id:
                 return
-            try:
-                top = archive.read(sections.name.key)
-                edge = edge._replace(
-                    ids=frozenset({top.first, *map(id_of, top.messages)} if top.by_id else ()) - {None}
-                )
-            except ArchiveError:
-                pass
+            with contextlib.suppress(ArchiveError):
+                if (top := archive.read(sections.name.key)).by_id:
+                    edge = edge._replace(ids=frozenset({top.first, *map(id_of, top.messages)} - {None}))
         self.conversation.edge = edge
 
     def goal(self, items: Sequence[Item], occasion: Occasion, running: bool) -> Goal | None:
@@ -125,13 +121,13 @@ class Task:
             goal = replace(goal, reason="trigger")
         return goal if goal.forced or trigger.load(self.meter.measure(items, trigger.counts_tokens)) >= 1 else None
 
-    def _summary(self, sections: Sections) -> str:
+    def summary(self, sections: Sections) -> str:
         return summary_text(sections.summary[0], self.settings.policy.prefix) if sections.summary else ""
 
-    def _planner(self, sections: Sections, archive: Archive, goal: Goal) -> Planner:
+    def planner(self, sections: Sections, archive: Archive, goal: Goal) -> Planner:
         policy = self.settings.policy
         fixed = Size(len(sections.system), sum(self.meter.sizes(sections.system)) + self.meter.overhead)
-        past = ArchivedPast(archive, sections.name, self._summary(sections))
+        past = ArchivedPast(archive, sections.name, self.summary(sections))
         return Planner(policy, goal, sections.body, self.meter.sizes(sections.body), fixed, past)
 
     def prepare(self, items: list[Item], goal: Goal | None, wait: bool, spare_lone: bool = False) -> Prepared | None:
@@ -139,7 +135,9 @@ class Task:
         archive, started = self.archive(), time.monotonic()
         after = self.tidied(items, archive, spare_lone).items
         sections = Sections.of(after, archive)
-        planner = goal and self._planner(sections, archive, goal)
+        if goal and goal.trigger.counts_tokens:
+            self.meter.measure(after)  # for the overhead that the latest reply shows
+        planner = goal and self.planner(sections, archive, goal)
         backs_off = bool(goal and wait and not goal.forced) and self._backs_off()
         summarizer = self.settings.summarizer if wait and not backs_off else None
         writer = summarizer.at_work(self.desk.memo, self.thread.id, self._callbacks, self.loop) if summarizer else None
@@ -158,7 +156,7 @@ class Task:
             return None  # the draft that is there already stays
         edit = Edit.between(items, carry_out(plan, sections, archive, goal.ceiling), archive)
         if plan.draft and sections.name and not sections.name.draft:
-            edit.summaries[sections.name.key] = self._summary(sections)
+            edit.summaries[sections.name.key] = self.summary(sections)
         report = replace(
             self._blank_report(goal.reason, plan.error),
             strategy="+".join(plan.strategies),
@@ -202,20 +200,3 @@ class Task:
         )
         self.reporter.store(report, self.archive())
         return report
-
-    def status(self, checkpoint_id: str | None) -> Status | None:
-        head, archive = self.head(checkpoint_id), self.archive()
-        if head is None:
-            return None
-        items = self.tidied(head.items, archive).items
-        goal = self.goal(items, Occasion("manual"), running=False)
-        assert goal, "a manual compaction always has a goal"
-        sections = Sections.of(items, archive)
-        previous, unread = self._planner(sections, archive, goal).unread()
-        return Status(
-            messages=len(head.items),
-            tokens=sum(self.meter.sizes(head.items)),
-            summary=self._summary(sections) or None,
-            over_trigger=goal.trigger.load(self.meter.measure(head.items)) >= 1,
-            tokens_to_summarize=sum(self.meter.sizes(unread)) + self.settings.policy.counter.text(previous),
-        )

@@ -4,7 +4,7 @@ Work comes back as a chore, which the saver runs at once for a sync caller and o
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Concatenate, ParamSpec, TypeAlias
 
 from langchain_core.messages import RemoveMessage
 from langchain_core.runnables import RunnableConfig
@@ -14,21 +14,37 @@ from langgraph.constants import START
 
 from ..core.messages import is_message
 from ..core.providers import is_overflow, stated_window
-from ..settings import Settings
 from ..storage.internals import DEEPAGENTS_EVENT, ERROR, PREVIOUS, ROOT, TranscriptWrite, channel_being_loaded
 from ..storage.records import served
 from ..storage.rest import ends_run, is_per_call, stops_run
 from ..storage.slots import Slot, find_slot, list_in, message_channels
 from .compactor import Compactor
 from .reports import IN_RUN, Reporter
+from .settings import Settings
 from .signs import is_resend, may_be_untidy
 from .subgraphs import is_parents_copy, note_roots_origin
 from .task import Task
 from .threads import Conversation, Occasion
 
+P = ParamSpec("P")
 Chore: TypeAlias = Callable[[Task], object]
 
 _TRIGGER = Occasion()
+
+
+def _harmless(
+    look: Callable[Concatenate["Watcher", Conversation, P], Chore | None],
+) -> Callable[Concatenate["Watcher", Conversation, P], Chore | None]:
+    """What was saved is safe by now, and nothing that we find in it may fail the turn."""
+
+    def looking(watcher: "Watcher", conversation: Conversation, /, *args: P.args, **kwargs: P.kwargs) -> Chore | None:
+        try:
+            return look(watcher, conversation, *args, **kwargs)
+        except Exception as error:
+            watcher.reporter.warn_of_measuring(conversation, error)
+            return None
+
+    return looking
 
 
 class Watcher:
@@ -75,6 +91,7 @@ class Watcher:
                 new = new if isinstance(values[channel], TranscriptWrite) else {**new, channel: versions[channel]}
         return new
 
+    @_harmless
     def saved(
         self, conversation: Conversation, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> Chore | None:
@@ -110,6 +127,7 @@ class Watcher:
     def cares_for(self, writes: Sequence[tuple[str, Any]]) -> bool:
         return self._has_met_delta or stops_run(writes)
 
+    @_harmless
     def wrote(
         self, conversation: Conversation, config: RunnableConfig, writes: Sequence[tuple[str, Any]]
     ) -> Chore | None:

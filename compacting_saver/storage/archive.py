@@ -17,7 +17,7 @@ from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, Checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ..core.messages import Item
-from ..core.standins import Name, checksum
+from ..core.standins import checksum
 from .store import Store, address, plain_serializer
 
 FORMAT = 1
@@ -81,12 +81,13 @@ class Archive:
         if items:
             yield range(start, len(items))
 
-    def seal(self, key: str) -> str:
-        return checksum(self.thread_id, key)
+    @property
+    def seal(self) -> str:
+        return checksum(self.thread_id, length=4)
 
-    def vouches_for(self, name: Name) -> bool:
-        """A name that was sealed in another thread is a quote, unless this thread is a copy of that one."""
-        return name.seal in (None, self.seal(name.key)) or self.has(name.key)
+    def vouches_for(self, key: str, seal: str) -> bool:
+        """A stand-in from another thread stands for nothing here, unless its archive was copied along."""
+        return seal == self.seal or self.has(key)
 
     def has(self, key: str) -> bool:
         return key in self.staged or self._get(key) is not None

@@ -79,7 +79,7 @@ def _revised(summary: Item, name: Name, later: list[Item], returned: dict[str | 
         return summary
     holes = [[i, identity] for i, (_, identity) in enumerate(archive.read(name.key).holes)]
     key = extend_chain(archive, name.origin, Part("", [], name.key, holes, edits))
-    return changed(summary, id=f"{ID_PREFIX}{name._replace(key=key)}")
+    return changed(summary, id=f"{ID_PREFIX}{name._replace(key=key, seal=archive.seal)}")
 
 
 def laid_out(items: Sequence[Item], archive: Archive) -> list[Item]:

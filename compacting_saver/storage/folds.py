@@ -7,7 +7,7 @@ from ..core.cut import Cut, turn_start
 from ..core.messages import Item, id_of, leading_systems, role_of
 from ..core.planner import Plan
 from ..core.providers import rebind, unbind
-from ..core.standins import Name, name_of, origin_of, placeholder, summary_message
+from ..core.standins import Name, origin_of, placeholder, summary_message
 from .archive import Archive, ArchiveError, Part
 from .history import summaries
 
@@ -31,7 +31,7 @@ class Sections:
 
 @dataclass
 class Edit:
-    """ "The first `count` messages, with this fingerprint, become these." It fits any list that still begins so."""
+    """The first `count` messages, with this fingerprint, become `replacement`, in any list that begins so."""
 
     count: int
     fingerprint: str
@@ -55,7 +55,7 @@ class Edit:
         tail = items[self.count :]
         if len(items) < self.count or archive.fingerprint(list(items[: self.count])) != self.fingerprint:
             return None
-        if any(name and not name.seal for name in map(name_of, tail)):
+        if any(id_of(tail[i]) for i in summaries(tail, archive)):
             return None  # a subgraph has handed back a summary of its own, so the list needs tidying first
         after = [*self.replacement, *tail]
         if tail and role_of(tail[0]) == "tool" and role_of(after[-len(tail) - 1]) not in ("assistant", "tool"):
@@ -78,7 +78,7 @@ def carry_out(plan: Plan, sections: Sections, archive: Archive, ceiling: int) ->
     if plan.cut is None:
         return [*sections.system, *sections.summary, *body]
     key = _archive_span(body, plan.cut, sections, archive)
-    name = Name(key, plan.draft, ceiling, archive.seal(key))
+    name = Name(key, archive.seal, plan.draft, ceiling)
     summary = summary_message([*sections.summary, *sections.body], plan.text, name)
     return [*sections.system, summary, *(body[i] for i in sorted(plan.cut.held)), *body[plan.cut.end :]]
 
@@ -88,7 +88,7 @@ def _with_placeholders(items: list[Item], rewrites: dict[int, str], archive: Arc
     originals = [rebind(items[i]) for i in indexes]
     for batch in archive.batches(originals):
         messages = originals[batch.start : batch.stop]
-        key = archive.fingerprint(messages)[:12]
+        key = archive.seal + archive.fingerprint(messages)[:12]
         archive.staged[key] = Part(key, messages)
         for position, i in enumerate(indexes[batch.start : batch.stop]):
             items[i] = placeholder(items[i], rewrites[i], key, position)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from ..core.messages import Item, id_of, role_of, text_of
+from ..core.messages import Item, id_of, text_of
 from ..core.providers import rebind
 from ..core.standins import Name, name_of, reference_of, without_name
 from .archive import Archive, ArchiveError, Part
@@ -13,7 +13,7 @@ def summaries(items: Sequence[Item], archive: Archive) -> dict[int, Name]:
     """The summaries in a list, by index. Of those named in their text only the first counts; the rest are quotes."""
     found: dict[int, Name] = {}
     for i, item in enumerate(items):
-        if (name := name_of(item)) and not (found and name.seal) and archive.vouches_for(name):
+        if (name := name_of(item)) and (id_of(item) or not found) and archive.vouches_for(name.key, name.seal):
             found[i] = name
     return found
 
@@ -21,8 +21,7 @@ def summaries(items: Sequence[Item], archive: Archive) -> dict[int, Name]:
 def original(item: Item, archive: Archive) -> Item:
     """The message as it was before a placeholder took its place, or a compaction cut it loose from its provider."""
     reference = reference_of(item)
-    # Nothing but its text ties a placeholder without an id to this thread, and a user may have pasted it.
-    if reference and (id_of(item) or role_of(item) == "tool" or archive.has(reference[0])):
+    if reference and archive.vouches_for(reference[0], reference[0][:4]):
         item = archive.read(reference[0]).messages[reference[1]]
     return rebind(item)
 

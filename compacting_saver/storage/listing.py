@@ -1,7 +1,7 @@
 """What `list` shows of the inner saver's checkpoints: no archive parts, and records applied."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from langchain_core.runnables import RunnableConfig
@@ -14,8 +14,9 @@ from .records import served
 
 class Listing:
     def __init__(self, config: RunnableConfig | None, limit: int | None) -> None:
-        self.is_replay = bool(config and live_channels(config))
-        """A subgraph is looking for the checkpoint to run from, as it does in time travel."""
+        self.replayed: list[tuple[RunnableConfig, CheckpointTuple]] = []
+        """In time travel, a subgraph lists to find where to run from. That is held back until the saver is free."""
+        self._replaying = config if config and live_channels(config) else None
         self._limit = limit
         self._shown: set[tuple[object, ...]] = set()
         self._rows, self._is_complete = 0, False
@@ -43,11 +44,14 @@ class Listing:
     def _is_full(self) -> bool:
         return self._limit is not None and len(self._shown) >= self._limit >= 0
 
-    def visible(self, rows: Iterable[CheckpointTuple]) -> Iterator[CheckpointTuple]:
-        for stored in rows:
-            self._rows += 1
-            where = stored.config["configurable"]
-            key = (where["thread_id"], where.get("checkpoint_ns"), where["checkpoint_id"])
-            if not (is_private(stored) or key in self._shown or self._is_full):
-                self._shown.add(key)
-                yield served(stored)[0]
+    def visible(self, stored: CheckpointTuple) -> Iterator[CheckpointTuple]:
+        self._rows += 1
+        where = stored.config["configurable"]
+        key = (where["thread_id"], where.get("checkpoint_ns"), where["checkpoint_id"])
+        if is_private(stored) or key in self._shown or self._is_full:
+            return
+        self._shown.add(key)
+        if self._replaying:
+            self.replayed.append((self._replaying, served(stored)[0]))
+        else:
+            yield served(stored)[0]

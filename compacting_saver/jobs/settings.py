@@ -9,15 +9,15 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable
 
-from .compaction import Compaction
-from .core.digest import Digest
-from .core.goal import Policy
-from .core.limits import Size, Trigger, parse_keep, parse_trigger
-from .core.strategies import Strategy
-from .core.summarize import Summarize
-from .core.tokens import token_counter_from
-from .extras import require
-from .jobs.summarizer import Summarizer, chat_model_in
+from ..compaction import Compaction
+from ..core.digest import Digest
+from ..core.goal import Policy
+from ..core.limits import Size, Trigger, parse_keep, parse_trigger
+from ..core.strategies import Strategy
+from ..core.summarize import Summarize
+from ..core.tokens import token_counter_from
+from ..extras import require
+from .summarizer import Summarizer, chat_model_in
 
 
 @dataclass(frozen=True)
