@@ -10,6 +10,8 @@ import statistics
 import time
 import tracemalloc
 
+from langchain_core.messages import convert_to_messages
+
 from compacting_saver import CompactingSaver
 from compacting_saver.core.tokens import TokenCounter
 
@@ -71,7 +73,7 @@ class Runner:
         said = [_letters(message.text) for message in self.workload.messages if message.text]
         in_view = _letters(" ".join(message.text for message in self.last_prompt))
         read = _letters(" ".join(message.text for request in self.summarizer.requests for message in request))
-        kept = {_letters(message.text) for message in self.retrievable()}
+        kept = {_letters(message.text) for message in convert_to_messages(self.retrievable())}
         live = {_letters(message.text) for message in self.last_prompt}
         evicted = [text for text in said[:-1] if text not in live]
         facts = self.workload.facts

@@ -40,13 +40,15 @@ class Checkpointer(ForwardingSaver):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         engine, conversation = self._engine, self._engine.threads.of(config)
-        stored = engine.codec.reader(self.inner, conversation.graph).get_tuple(config)
+        reader = engine.codec.reader(self.inner, conversation.graph)
+        stored = reader.get_tuple(conversation.latest.named(self.inner, config))
         saved = engine.watcher.loaded(conversation, config, stored)
         return self._for_subgraph(config, saved) if saved and conversation.namespace else saved
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         engine, conversation = self._engine, self._engine.threads.of(config)
-        stored = await engine.codec.reader(self.inner, conversation.graph).aget_tuple(config)
+        reader = engine.codec.reader(self.inner, conversation.graph)
+        stored = await reader.aget_tuple(conversation.latest.named(self.inner, config))
         saved = engine.watcher.loaded(conversation, config, stored)
         return await self._afor_subgraph(config, saved) if saved and conversation.namespace else saved
 

@@ -15,7 +15,6 @@ from compacting_saver import ClearToolResults, CompactingSaver, Digest, Trim
 
 from .support import (
     CONFIG,
-    SMALL,
     AppendState,
     Model,
     call,

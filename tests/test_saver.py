@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 from langchain_core.messages import RemoveMessage
-from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
@@ -257,3 +257,23 @@ def test_an_edit_in_place_is_stored(store, edit):
     talk(store, graph, range(1, 12))
     edit(expected)
     assert loaded(store, graph)[1] == expected
+
+
+def test_an_old_thread_in_memory_loads_the_checkpoint_that_the_bare_saver_would():
+    inner = InMemorySaver()
+    saver, where = CompactingSaver(inner), {"configurable": {"thread_id": "t", "checkpoint_ns": ""}}
+
+    def put(number):
+        inner.put(where, {**empty_checkpoint(), "id": f"{number:04}"}, {"step": number}, {})
+
+    for change in [
+        lambda: [put(n) for n in range(1000, 1400)],
+        lambda: None,
+        lambda: [put(2000), put(1500)],  # out of order, as from a machine whose clock is behind
+        lambda: put(1501),
+        lambda: inner.storage["t"][""].pop("2000"),
+        lambda: [inner.storage["t"][""].pop("1501"), put(1600)],
+        lambda: [inner.delete_thread("t"), *map(put, range(400))],
+    ]:
+        change()
+        assert saver.get_tuple(CONFIG) == inner.get_tuple(CONFIG)

@@ -67,7 +67,12 @@ class Task:
 
     def head(self, checkpoint_id: str | None = None) -> Head | None:
         config = address(self.thread.id, self.conversation.namespace, checkpoint_id)
-        head = load_head(self.store, config, self.settings.channel, self.conversation.channel)
+        head = load_head(
+            self.store,
+            self.conversation.latest.named(self.store.saver, config),
+            self.settings.channel,
+            self.conversation.channel,
+        )
         if head and head.record:
             self.meter.compacted(head.items, head.record["overhead"])
         return head

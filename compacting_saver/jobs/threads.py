@@ -1,5 +1,7 @@
 """What this process remembers of each thread. All of it saves work; none of it is needed to keep a message."""
 
+from __future__ import annotations
+
 import threading
 import weakref
 from collections import OrderedDict
@@ -15,6 +17,7 @@ from ..core.memo import Memo
 from ..core.meter import Meter
 from ..core.tokens import TokenCounter
 from ..storage.folds import Edit
+from ..storage.latest import Latest
 from ..storage.rest import is_per_call
 
 MOST_THREADS = 4096
@@ -49,7 +52,7 @@ class Edge(NamedTuple):
 class Desk:
     """The compaction in progress. A subgraph's copy of the root's list uses the root's desk, so both pay only once."""
 
-    planning: threading.Lock = field(default_factory=threading.Lock)
+    planning: threading.RLock = field(default_factory=threading.RLock)
     prepared: Prepared | None = None
     memo: Memo = field(default_factory=Memo)
     has_job: bool = False
@@ -64,14 +67,15 @@ class Desk:
 class Conversation:
     """One message list: the root graph's, or a subgraph's."""
 
-    thread: "Thread"
+    thread: Thread
     namespace: str
     meter: Meter
 
     # What the store holds.
     head: str = ""
     """The checkpoint that the meter describes."""
-    newest: str = ""
+    last_saved: str = ""
+    latest: Latest = field(default_factory=Latest)
     stored_versions: dict[str, Any] = field(default_factory=dict)
     channel: BaseChannel[Any, Any, Any] | None = None
     """The graph's own, if it is a delta channel."""

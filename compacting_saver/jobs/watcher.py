@@ -59,7 +59,7 @@ class Watcher:
         """The checkpoint as the graph should see it."""
         name, meter = self.settings.channel, conversation.meter
         note_roots_origin(conversation, config, name)
-        conversation.stored_versions = self._versions(stored.checkpoint) if stored else {}
+        conversation.stored_versions = dict(stored.checkpoint["channel_versions"]) if stored else {}
         saved, record = served(stored) if stored else (None, None)
         slot = saved and find_slot(saved.checkpoint, name)
         if not slot or slot.is_delta:
@@ -77,7 +77,7 @@ class Watcher:
         elif slot and slot.items is not None:
             meter.reloaded(slot.items)
         conversation.head = saved.checkpoint["id"]
-        conversation.newest, conversation.has_overflowed = max(conversation.newest, conversation.head), False
+        conversation.last_saved, conversation.has_overflowed = max(conversation.last_saved, conversation.head), False
         return saved
 
     def versions_to_store(
@@ -95,7 +95,7 @@ class Watcher:
     def saved(
         self, conversation: Conversation, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> Chore | None:
-        conversation.stored_versions = self._versions(checkpoint)
+        conversation.stored_versions = checkpoint["channel_versions"].copy()
         begins = not conversation.is_running
         conversation.run, conversation.is_running = conversation.run + begins, True
         slot, at_rest = find_slot(checkpoint, self.settings.channel), ends_run(checkpoint, metadata)
@@ -110,7 +110,7 @@ class Watcher:
         if begins and not conversation.is_resent and (is_input or not conversation.in_doubt):
             conversation.resends = 0
         # Only now, since it tells `wrote` that the meter is up to date.
-        conversation.head = conversation.newest = checkpoint["id"]
+        conversation.head = conversation.last_saved = checkpoint["id"]
         if slot is None:
             if at_rest:
                 self._warn_of_channel(conversation, checkpoint, metadata)
@@ -141,15 +141,11 @@ class Watcher:
         checkpoint_id = config["configurable"]["checkpoint_id"]
         if occasion is not _TRIGGER or checkpoint_id not in conversation.stops:
             conversation.stops[checkpoint_id] = occasion
-        if "" < conversation.newest < checkpoint_id:
+        if "" < conversation.last_saved < checkpoint_id:
             return None  # the writes have overtaken their checkpoint, so `saved` takes it from here
         return (
             self._stopped(conversation, claimed) if (claimed := conversation.stops.pop(checkpoint_id, None)) else None
         )
-
-    def _versions(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        versions = checkpoint["channel_versions"]
-        return {channel: versions[channel] for channel in self._rewritable if channel in versions}
 
     def _counts_tokens(self, conversation: Conversation) -> bool:
         return self.settings.trigger.lowered(conversation.edge.ceiling).counts_tokens
