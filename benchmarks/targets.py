@@ -1,5 +1,6 @@
 """The figures that the project is held to. Each is a ratio between runs that took turns."""
 
+import itertools
 import statistics
 import time
 from functools import partial
@@ -86,26 +87,33 @@ def waiting(open_store, quick):
 
 def ageing(open_store, quick):
     """An old and a young thread take turns, over whole cycles of compaction."""
-    ages, cycle = ([300] if quick else [2_000, 10_000]), 40
-    work, limits = synthetic("chat", ages[-1] + 6 * cycle), (("messages", 100), ("messages", 19))
+    ages, cycle, limits = ([300] if quick else [2_000, 10_000]), 40, (("messages", 100), ("messages", 19))
+    work = synthetic("chat", ages[-1] + 11 * cycle)
+    steps = [Runner.take] * cycle * (1 if quick else 4) + [Runner.trace] * cycle
+    turns, unmeasured = iter(work.turns), partial(Runner.take, measured=False)
+
+    def compare(old, when):
+        with lined_up(open_store, [OURS], work, *limits) as (young,):
+            take_turns([young], work.turns[:100], unmeasured)
+            old.cpu, old.latency, old.peaks = [], [], []
+            for n, (step, turn) in enumerate(zip(steps, work.turns[100:], strict=False)):
+                for runner, its_turn in [(young, turn), (old, next(turns))][:: 1 if n % 2 else -1]:
+                    step(runner, its_turn)
+            for label, measure in (("CPU", "cpu"), ("latency", "latency"), ("peak memory", "peaks")):
+                yield _row(
+                    f"{label}, {when} / turn 100", sum(getattr(old, measure)) / sum(getattr(young, measure)), 1.15
+                )
+
     with lined_up(open_store, [OURS], work, *limits) as (old,):
-        turns = iter(work.turns)
         taken = 0
         for age in ages:
-            for _ in range(age - taken):
-                old.take(next(turns), measured=False)
-                old.summarizer.requests.clear()
-            with lined_up(open_store, [OURS], work, *limits) as (young,):
-                take_turns([young], work.turns[:100], partial(Runner.take, measured=False))
-                old.cpu, old.latency, old.peaks = [], [], []
-                steps = [Runner.take] * cycle * (1 if quick else 4) + [Runner.trace] * cycle
-                for n, (step, turn) in enumerate(zip(steps, work.turns[100:], strict=False)):
-                    for runner, its_turn in [(young, turn), (old, next(turns))][:: 1 if n % 2 else -1]:
-                        step(runner, its_turn)
-                taken = age + len(steps)
-                for label, measure in (("CPU", "cpu"), ("latency", "latency"), ("peak memory", "peaks")):
-                    ratio = sum(getattr(old, measure)) / sum(getattr(young, measure))
-                    yield _row(f"{label}, turn {age:,} / turn 100", ratio, 1.15)
+            take_turns([old], itertools.islice(turns, age - taken), unmeasured)
+            yield from compare(old, f"turn {age:,}")
+            taken = age + len(steps)
+        if old.store.kind == "postgres":
+            old.store.call(old.graph.checkpointer, "prune", [CONFIG["configurable"]["thread_id"]])
+            old.store.sql("VACUUM ANALYZE checkpoints, checkpoint_blobs, checkpoint_writes")
+            yield from compare(old, f"turn {ages[-1]:,} after prune")
 
 
 def paging(open_store, quick):

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from . import cues
 from .excerpts import EARLIER, Excerpt, from_digest, from_messages, render
@@ -13,6 +14,7 @@ from .tokens import estimate
 
 _EMPTY = "(Nothing of note.)"
 _LEAST_GAIN = 0.008
+_CHEAPEST = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class _Selection:
     def __init__(self, excerpts: Sequence[Excerpt]) -> None:
         self._excerpts = excerpts
         self._terms = [terms(excerpt.text) for excerpt in excerpts]
-        self._frequency = Counter(term for found in self._terms for term in found)
+        self._rarity = {term: n**-0.5 for term, n in Counter(chain.from_iterable(self._terms)).items()}
         self._costs = [estimate(excerpt.text) + (4 if excerpt.is_data else 2) for excerpt in excerpts]
         self._values = [self._value(i) for i in range(len(excerpts))]
         self._covered: Counter[str] = Counter()
@@ -98,7 +100,7 @@ class _Selection:
         return [
             (term, stress * weight * listed, 0.05)
             if weight == IDENTIFIER
-            else (term, stress * weight * data / self._frequency[term] ** 0.5, 0.8)
+            else (term, stress * weight * data * self._rarity[term], 0.8)
             for term, weight in self._terms[i].items()
         ]
 
@@ -112,7 +114,7 @@ class _Selection:
         """Choose within `tokens`, and return how many were spent. Gains only fall, so a stale one is an upper bound."""
         heap, spent = [(-self._gain(i), -i) for i in candidates], 0
         heapq.heapify(heap)
-        while heap:
+        while heap and tokens - spent >= _CHEAPEST:
             i = -heapq.heappop(heap)[1]
             if spent + self._costs[i] > tokens or (gain := self._gain(i)) < _LEAST_GAIN:
                 continue

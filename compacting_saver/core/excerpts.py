@@ -84,8 +84,9 @@ def _prose(speaker: str, text: str) -> Iterator[Excerpt]:
     if len(text) > 2 * _READ_OF_EACH_END:
         text = f"{text[:_READ_OF_EACH_END]}\n{text[-_READ_OF_EACH_END:]}"
     for sentence in sentences(text):
-        # A rule stays whole, with its exceptions.
-        pieces = [sentence] if RULE.search(sentence) else _CLAUSE.split(sentence)
+        pieces = _CLAUSE.split(sentence)
+        if len(pieces) > 1 and RULE.search(sentence):
+            pieces = [sentence]  # a rule stays whole, with its exceptions
         previous = None
         for joint, clause in zip(["", *pieces[1::2]], pieces[::2], strict=True):
             lead_in = found[0] if (found := _LEAD_IN.match(clause)) else ""

@@ -27,17 +27,23 @@ def terms(text: str) -> dict[str, float]:
     for name in names:
         text = text.replace(name, "a")
     before = ""
-    for match in _WORD.finditer(text):
-        word, lower = match[0], match[0].lower()
-        if lower not in COMMON:
-            opens = not before or text[match.start() - 2] in ":]"
-            weight = _weight(word, opens) * (2.4 if before in _BEFORE_A_THING else 1)
-            found[lower[:_STEM] if word.isalpha() else lower] = weight
+    for word in _WORD.findall(text):
+        lower, stem, weights = _word(word)
+        if stem:
+            opens = not before or (word[0].isupper() and (f": {word}" in text or f"] {word}" in text))
+            found[stem] = weights[opens] * (2.4 if before in _BEFORE_A_THING else 1)
         before = lower
     return found | dict.fromkeys(names, IDENTIFIER)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=8192)
+def _word(word: str) -> tuple[str, str, tuple[float, float]]:
+    """In lower case; its stem, or "" for a function word; and its weight within a sentence and at the start of one."""
+    lower = word.lower()
+    stem = "" if lower in COMMON else lower[:_STEM] if word.isalpha() else lower
+    return lower, stem, (_weight(word, False), _weight(word, True))
+
+
 def _weight(word: str, opens_sentence: bool) -> float:
     if word[0].isdigit():
         return 2.0
