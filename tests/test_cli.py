@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
@@ -227,7 +228,11 @@ def test_ctrl_c_leaves_every_thread_whole(database):
     names = [f"t{n}" for n in range(300)]
     fill(database, **dict.fromkeys(names, transcript(20)))
     command = [sys.executable, "-u", "-m", "compacting_saver", "compact", database.location, "--trigger", "messages:8"]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+    )
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     assert (process.communicate()[1], process.returncode) == (

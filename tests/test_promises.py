@@ -153,6 +153,10 @@ class Pair:
             self.paid_once = False
             self.invoke({"messages": [self.message()]}, config=self.rng.choice(self.points))
 
+    def copy(self):
+        if self.list():
+            self.both("update_state", None, as_node="__copy__")
+
     def prune(self):
         if self.store.kind == "postgres":
             self.store.call(self.saver, "prune", ["t"])
@@ -173,7 +177,7 @@ class Pair:
 
     def step(self):
         anytime = [self.prune, self.compact, self.restart, self.change_summarizer]
-        at_rest = [self.edit, self.update_state, self.error, self.fork, self.clear]
+        at_rest = [self.edit, self.update_state, self.error, self.fork, self.clear, self.copy]
         turns = [self.resume] * 8 if self.waiting else [self.plain_turn, self.tool_turn] * 5 + at_rest
         operation = self.rng.choice(anytime + turns)
         operation()
