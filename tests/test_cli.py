@@ -11,7 +11,7 @@ from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import convert_to_messages
+from langchain_core.messages import HumanMessage, convert_to_messages
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import add_messages
@@ -242,6 +242,25 @@ def test_ctrl_c_leaves_every_thread_whole(database):
     saver = CompactingSaver(database.connect())
     assert {saver.status(thread(name)).messages for name in names} == {3, 40}
     assert all(saver.history(thread(name)) == transcript(20) for name in names)
+
+
+@pytest.mark.parametrize("command", ["compact", "restore"])
+def test_ctrl_c_inside_the_deserializer_is_not_lost(database, run, monkeypatch, command):
+    fill(database, t=transcript(20))
+    build = HumanMessage.__init__
+
+    def interrupted(self, **fields):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        build(self, **fields)
+
+    monkeypatch.setattr(HumanMessage, "__init__", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert run(command, database.location, "t", status=130).startswith("Interrupted.")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert CompactingSaver(database.connect()).history(thread("t")) == transcript(20)
 
 
 def test_the_demo(run):

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from .. import CompactingSaver, Compaction, Status
 from ..core.messages import as_message, full_text_of, role_of
+from .interrupts import uninterrupted
 from .stores import KEY_VARIABLE, Database, opened
 from .terminal import UserError, indented, json_line, one_line, row
 
@@ -58,7 +59,8 @@ class _Sweep:
             try:
                 if self._named and not self._database.has_thread(thread_id):
                     raise UserError("there is no such thread")
-                found = visit(thread_id)
+                with uninterrupted():
+                    found = visit(thread_id)
             except Exception as error:
                 if KEY_VARIABLE in explain(error):
                     raise
@@ -197,7 +199,7 @@ def history(options: Namespace) -> int:
 
 
 def restore(options: Namespace) -> int:
-    with _thread(options, writable=True) as (saver, config, status):
+    with uninterrupted(), _thread(options, writable=True) as (saver, config, status):
         length = saver.restore(config)
     print(one_line(f"Restored thread {options.thread}: {status.messages:,} messages before, {length:,} after."))
     return 0
