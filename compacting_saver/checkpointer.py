@@ -21,6 +21,7 @@ from .jobs.engine import Engine
 from .jobs.settings import Settings
 from .jobs.subgraphs import parent_has_moved_on, with_parents_folds
 from .jobs.threads import Conversation
+from .storage import codec
 from .storage.listing import Listing
 from .storage.slots import delta_counters
 from .storage.store import Store, address
@@ -40,14 +41,14 @@ class Checkpointer(ForwardingSaver):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         engine, conversation = self._engine, self._engine.threads.of(config)
-        reader = engine.codec.reader(self.inner, conversation.graph)
+        reader = codec.reader(self.inner)
         stored = reader.get_tuple(conversation.latest.named(self.inner, config))
         saved = engine.watcher.loaded(conversation, config, stored)
         return self._for_subgraph(config, saved) if saved and conversation.namespace else saved
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         engine, conversation = self._engine, self._engine.threads.of(config)
-        reader = engine.codec.reader(self.inner, conversation.graph)
+        reader = codec.reader(self.inner)
         stored = await reader.aget_tuple(conversation.latest.named(self.inner, config))
         saved = engine.watcher.loaded(conversation, config, stored)
         return await self._afor_subgraph(config, saved) if saved and conversation.namespace else saved
@@ -127,7 +128,7 @@ class Checkpointer(ForwardingSaver):
         self, conversation: Conversation, checkpoint: Checkpoint, new_versions: ChannelVersions
     ) -> tuple[Checkpoint, ChannelVersions]:
         versions = self._engine.watcher.versions_to_store(conversation, checkpoint, new_versions)
-        return self._engine.codec.encoded(self.inner, conversation.graph, checkpoint, versions), versions
+        return codec.encoded(self.inner, self._engine.settings.channel, checkpoint, versions), versions
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""

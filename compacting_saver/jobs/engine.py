@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from ..storage.codec import Codec
 from ..storage.pages import Pager
 from ..storage.search import Searcher
 from ..storage.store import address
@@ -32,7 +31,7 @@ class Engine:
         self.reporter = Reporter(settings.on_compaction)
         self.compactor = Compactor()
         self.watcher = Watcher(settings, self.reporter, self.compactor)
-        self.codec, self.pager, self.searcher = Codec(settings.channel), Pager(), Searcher()
+        self.pager, self.searcher = Pager(), Searcher()
         self._awaited = Workers(AWAITED_WORKERS)
 
     def do(self, work: Callable[[Task], T], conversation: Conversation, config: RunnableConfig) -> T:
@@ -60,7 +59,7 @@ class Engine:
     def forget(self, thread_ids: Sequence[str]) -> None:
         """Before a delete: drop what is cached, and let a job finish the writes that it has begun."""
         for thread_id in map(str, thread_ids):
-            for cache in (self.codec, self.pager, self.searcher):
+            for cache in (self.pager, self.searcher):
                 cache.forget(thread_id)
             if thread := self.threads.delete(thread_id):
                 with thread.writing:
