@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..compaction import Compaction
 from ..core.messages import Item
+from ..storage.archive import is_private
 from ..storage.folds import Sections
 from ..storage.history import summary_text
 from ..storage.records import make_record, would_be_undone, write_record
@@ -69,6 +70,11 @@ def keep_late_summary(task: Task, prepared: Prepared) -> None:
 
 
 def _undo_if_deleted(task: Task) -> None:
-    """Another process may have deleted the thread since our last look, and our writes must not outlive it."""
-    if not any(task.store.get(address(task.thread.id, ns)) for ns in {"", task.conversation.namespace}):
-        task.store.delete_thread(task.thread.id)
+    """Another process may have deleted the thread since our last look, and our writes must not outlive it.
+
+    A head that is not found proves nothing, as a replica may lag. A listing that shows our writes and no others does.
+    """
+    if not task.store.get(address(task.thread.id, task.conversation.namespace)):
+        left = task.store.list(task.thread.id)
+        if left and all(map(is_private, left)):
+            task.store.delete_thread(task.thread.id)

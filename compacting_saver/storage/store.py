@@ -7,7 +7,7 @@ thread, and its store hands each call back to the caller's event loop.
 import asyncio
 import concurrent.futures
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -91,6 +91,14 @@ class Store:
         """Attach a value to a checkpoint. Of two writes with one `task_id`, savers keep the first."""
         self._call("put_writes", config, [(channel, value)], task_id)
 
+    def list(self, thread_id: str) -> Sequence[CheckpointTuple]:
+        config: RunnableConfig = {"configurable": {"thread_id": thread_id}}
+
+        async def collect() -> Sequence[CheckpointTuple]:
+            return [saved async for saved in self.saver.alist(config)]
+
+        return on_loop(self.loop, collect()) if self.loop and self.loop.is_running() else [*self.saver.list(config)]
+
     def delete_thread(self, thread_id: str) -> None:
         self._call("delete_thread", thread_id)
 
@@ -100,7 +108,7 @@ class Store:
         ]
         return history
 
-    def transcript(self, config: RunnableConfig, ref: TranscriptRef) -> list[Any]:
+    def transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Any:
         transcript: Transcript = self._call("get_transcript", config=config, ref=ref)
         return [entry.value for entry in transcript.entries]
 
