@@ -114,13 +114,13 @@ class CompactingSaver(Checkpointer):
     async def acompact(self, config: RunnableConfig) -> Compaction | None:
         return await self._ado(config, compact_now)
 
-    def restore(self, config: RunnableConfig) -> int:
+    def restore(self, config: RunnableConfig, *, offline: bool = False) -> int:
         """Put the originals back in the list, for the bare saver too. Returns the list's new length."""
         self._engine.compactor.refuse_to_block("restore")
-        return self._do(config, restore)
+        return self._do(config, partial(restore, offline))
 
-    async def arestore(self, config: RunnableConfig) -> int:
-        return await self._ado(config, restore)
+    async def arestore(self, config: RunnableConfig, *, offline: bool = False) -> int:
+        return await self._ado(config, partial(restore, offline))
 
     def compactions(self, config: RunnableConfig) -> list[Compaction]:
         """The thread's compactions, oldest first, those of its subgraphs and forks included."""

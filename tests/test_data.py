@@ -41,3 +41,44 @@ def test_a_head_that_a_lagging_replica_does_not_show_is_no_reason_to_delete(list
     assert inner.lags
     inner.lags = False
     assert saver.history(CONFIG) == transcript(5)
+
+
+class LastPutWins(InMemorySaver):
+    """As Redis, Valkey and the shallow savers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = {}
+
+    def put(self, config, checkpoint, metadata, new_versions):
+        stored = super().put(config, checkpoint, metadata, new_versions)
+        self.heads[stored["configurable"]["checkpoint_ns"]] = stored
+        return stored
+
+    def get_tuple(self, config):
+        where = config["configurable"]
+        head = None if where.get("checkpoint_id") else self.heads.get(where.get("checkpoint_ns", ""))
+        return super().get_tuple(head or config)
+
+
+def test_restore_refuses_where_it_could_hide_a_turn(memory):
+    saver = CompactingSaver(LastPutWins(), **SMALL)
+    graph = chat(saver)
+    talk(memory, graph, 6)
+    past = graph.get_state(CONFIG).config
+    talk(memory, graph, range(6, 12))
+    for config, options in ((past, {}), (past, {"offline": True}), (CONFIG, {})):
+        with pytest.raises(RuntimeError, match="could hide a newer turn"):
+            memory.call(saver, "restore", config, **options)
+    assert memory.call(saver, "restore", CONFIG, offline=True) == 24
+    assert loaded(memory, chat(saver.inner)) == transcript(12)
+
+
+def test_restoring_a_past_checkpoint_leaves_the_head_alone(store):
+    saver = CompactingSaver(store.connect(), **SMALL)
+    talk(store, chat(saver), 6)
+    past = store.call(chat(saver), "get_state", CONFIG).config
+    talk(store, chat(saver), range(6, 12))
+    assert store.call(saver, "restore", past) == 12
+    assert loaded(store, chat(store.connect()), past) == transcript(6)
+    assert store.call(saver, "history", CONFIG) == transcript(12)

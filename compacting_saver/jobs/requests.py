@@ -30,7 +30,7 @@ def compact_now(task: Task, checkpoint_id: str | None) -> Compaction | None:
     return None
 
 
-def restore(task: Task, checkpoint_id: str | None) -> int:
+def restore(offline: bool, task: Task, checkpoint_id: str | None) -> int:
     thread = task.thread
     with task.desk.planning:
         task.desk.prepared, task.desk.memo, task.conversation.for_resent_list = None, Memo(), None
@@ -42,6 +42,11 @@ def restore(task: Task, checkpoint_id: str | None) -> int:
             if not head.is_exact(task.store):
                 raise RuntimeError(
                     f"thread {thread.id!r} has an unknown DeltaChannel reducer; call graph.get_state first"
+                )
+            if not task.archive().orders_by_id() and (checkpoint_id or not offline):
+                raise RuntimeError(
+                    f"{type(task.store.saver).__name__} takes the last checkpoint put for the latest, so restore could "
+                    "hide a newer turn; stop the application, name no checkpoint_id, and pass offline=True"
                 )
             record = make_record(task.store, head.saved, head.slot, task.settings.channel, [], originals, 0)
             with thread.writing:

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple, empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from ..core.messages import Item
@@ -94,6 +94,16 @@ class Archive:
 
     def honours_namespaces(self) -> bool:
         return self._get("unused") is None
+
+    def orders_by_id(self) -> bool:
+        """Whether the latest checkpoint is the one with the highest id. On some savers it is the last one put."""
+        config, versions = address(self.thread_id, PREFIX + "order"), {_VALUE: self.store.next_version()}
+        ids = [f"00000000-0000-6000-8000-{n:012}" for n in (2, 1)]
+        for checkpoint_id in ids:
+            checkpoint = {**empty_checkpoint(), "v": 4, "id": checkpoint_id, "channel_versions": versions}
+            self.store.put(config, cast(Checkpoint, checkpoint), {"step": -1}, {})
+        latest = self.store.get(config)
+        return latest is not None and latest.checkpoint["id"] == ids[0]
 
     def read(self, key: str) -> Part:
         if part := self.staged.get(key) or self._recent.get(key):
