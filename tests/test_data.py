@@ -1,9 +1,13 @@
 """What is stored is what was written, and nothing that a graph wrote is deleted or hidden."""
 
 from decimal import Decimal
+from typing import Annotated, TypedDict
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import add_messages
+from pydantic import BaseModel
 
 from compacting_saver import CompactingSaver
 
@@ -82,3 +86,22 @@ def test_restoring_a_past_checkpoint_leaves_the_head_alone(store):
     assert store.call(saver, "restore", past) == 12
     assert loaded(store, chat(store.connect()), past) == transcript(6)
     assert store.call(saver, "history", CONFIG) == transcript(12)
+
+
+class Cart(BaseModel):
+    items: list
+
+
+class Shop(TypedDict):
+    messages: Annotated[list, add_messages]
+    cart: Cart
+
+
+@pytest.mark.parametrize("name", ["sqlite-sync", "sqlite-async", "postgres-sync"])
+def test_restore_leaves_other_channels_alone_under_a_strict_allowlist(open_store, name):
+    store = open_store(name)
+    saver = CompactingSaver(store.connect(JsonPlusSerializer(allowed_msgpack_modules=None)), **SMALL)
+    graph = chat(saver.with_allowlist([(__name__, "Cart")]), state=Shop)
+    store.call(graph, "update_state", CONFIG, {"messages": transcript(9), "cart": Cart(items=["tea"])}, as_node="model")
+    store.call(saver, "restore", CONFIG)
+    assert store.call(graph, "get_state", CONFIG).values == {"messages": transcript(9), "cart": Cart(items=["tea"])}

@@ -28,7 +28,7 @@ _SAVERS = {
 }
 """Which channels each stores at a step. These only serialize a list; any other, or a subclass, gets the messages."""
 _KINDS = {kind: (kind.__module__, kind.__name__) for kind in (AIMessage, HumanMessage, SystemMessage, ToolMessage)}
-_PYDANTIC = 5
+_PYDANTIC, _DELTA_SNAPSHOT = 5, 7
 _ONLY_PLAIN_DATA = (
     ormsgpack.OPT_PASSTHROUGH_DATACLASS
     | ormsgpack.OPT_PASSTHROUGH_DATETIME
@@ -101,3 +101,17 @@ def _serializer(saver: BaseCheckpointSaver[Any]) -> tuple[JsonPlusSerializer | N
     if stores and "put" not in vars(saver) and type(serde) is JsonPlusSerializer and not serde.pickle_fallback:
         return (serde, stores) if _packs_as_langgraph_does() else (None, None)
     return None, None
+
+
+def verbatim(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
+    """A copy of `saver` that leaves objects as their bytes, for reading what will be stored again unchanged."""
+    serde = plain_serializer(saver)
+    if type(serde) is not JsonPlusSerializer:
+        return saver
+
+    def keep(code: int, data: bytes, slowly: Callable[[int, bytes], Any]) -> Any:
+        return slowly(code, data) if code >= _DELTA_SNAPSHOT else ormsgpack.Ext(code, data)
+
+    clone, raw = copy.copy(saver), with_ext_hook(serde, keep)
+    clone.serde = EncryptedSerializer(saver.serde.cipher, raw) if isinstance(saver.serde, EncryptedSerializer) else raw
+    return clone

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from ..core.messages import Item, id_of
 from .archive import FORMAT
+from .codec import verbatim
 from .internals import DEEPAGENTS_EVENT, DELTA_COUNTERS, INTERRUPT, PREVIOUS, TASKS, DeltaSnapshot
 from .rest import is_finished
 from .slots import Slot, delta_counters, with_list
@@ -78,7 +79,10 @@ def overwrite(store: Store, saved: CheckpointTuple, record: Record) -> None:
 
     Its id stays, and with it any pending interrupt. A new head could hide a turn that another process just finished.
     """
-    checkpoint = applied(saved, record).checkpoint
+    # Without the graph's allowlist, its own types would load as dicts, and be stored so.
+    untouched = Store(verbatim(store.saver), store.loop).get(saved.config)
+    assert untouched, "it was just read"
+    checkpoint = applied(served(untouched)[0], record).checkpoint
     counters = {name: count for name, count in delta_counters(saved.metadata).items() if name != record["channel"]}
     metadata = {key: value for key, value in saved.metadata.items() if key != DELTA_COUNTERS}
     metadata |= {DELTA_COUNTERS: counters} if counters else {}
