@@ -13,7 +13,7 @@ import tracemalloc
 from langchain_core.messages import convert_to_messages
 
 from compacting_saver import CompactingSaver
-from compacting_saver.core.tokens import TokenCounter
+from compacting_saver.plan.tokens import TokenCounter
 
 from .fakes import Script, summarizer
 from .peers import PEERS, VARIANTS, Setup

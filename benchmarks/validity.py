@@ -23,3 +23,13 @@ def problems(messages):
             call["id"] for call in (*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ()))
         ]
     return found
+
+
+def alternates(messages):
+    """What the chat templates of Gemma and Mistral demand: leaving tool use aside, user and assistant take turns."""
+    said = [
+        m.type
+        for m in convert_to_messages(messages)
+        if m.type in ("human", "ai") and not getattr(m, "tool_calls", None)
+    ]
+    return all(kind == ("ai" if i % 2 else "human") for i, kind in enumerate(said))

@@ -1,11 +1,12 @@
 """A LangGraph checkpointer that compacts long threads as they are saved, and loses nothing."""
 
-from .compaction import Compaction, Status
-from .core.digest import Digest
-from .core.strategies import ClearToolResults, Span, Strategy, Trim
-from .core.summarize import Summarize
+from .archive.parts import ArchiveError
+from .in_graph import recall_tool
+from .reports import Compaction, Status
 from .saver import CompactingSaver
-from .storage.archive import ArchiveError
+from .strategies.digest import Digest
+from .strategies.simple import ClearToolResults, Span, Strategy, Trim
+from .strategies.summarize import Summarize
 
 __all__ = [
     "ArchiveError",
@@ -18,4 +19,5 @@ __all__ = [
     "Strategy",
     "Summarize",
     "Trim",
+    "recall_tool",
 ]

@@ -1,11 +1,10 @@
-"""The checkpointer that LangGraph sees: it stores first, then lets the watcher look, then does the watcher's chore."""
+"""The checkpointer that LangGraph sees. Each member is spelled out, since `__getattr__` would lose to the base's."""
 
-import asyncio
 import copy
-import inspect
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -15,53 +14,50 @@ from langgraph.checkpoint.base import (
     CheckpointMetadata,
     CheckpointTuple,
 )
+from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from .forwarding import ForwardingSaver
-from .jobs.engine import Engine
-from .jobs.settings import Settings
-from .jobs.subgraphs import parent_has_moved_on, with_parents_folds
-from .jobs.threads import Conversation
-from .storage import codec
-from .storage.listing import Listing
-from .storage.slots import delta_counters
-from .storage.store import Store, address
+from .adapter import codec
+from .adapter.listing import Listing
+from .adapter.loop import find_caller
+from .adapter.names import DEEPAGENTS_EVENT, PREVIOUS, ROOT, TASKS, is_a
+from .adapter.store import address, has_time_to_live, implements, takes_task_path
+from .archive.parts import Archive, is_private
+from .archive.records import served
+from .archive.upkeep import copy_thread
+from .run import unjoined
+from .run.engine import Engine, Scope, Shared
+from .run.loading import load
+from .run.pruning import prune
+from .run.run import Run, run_in
+from .settings import Settings
+
+Writes = Sequence[tuple[str, Any]]
 
 
-class Checkpointer(ForwardingSaver):
+class Checkpointer(BaseCheckpointSaver[Any]):
     def __init__(self, inner: BaseCheckpointSaver[Any], settings: Settings) -> None:
-        super().__init__(inner)
-        self._engine = Engine(inner, settings)
-        # Savers that are older than `task_path` take three arguments.
-        self._takes_path = all(len(inspect.signature(m).parameters) != 3 for m in (inner.put_writes, inner.aput_writes))
+        if not isinstance(inner, BaseCheckpointSaver):
+            hint = "; from_conn_string() returns a context manager, so enter it first" if hasattr(inner, "gen") else ""
+            raise TypeError(f"inner={inner!r} is not a checkpointer; pass one such as InMemorySaver(){hint}")
+        self.inner, saver = inner, _innermost(inner)
+        if not (settings.time_travel or implements(saver, "prune") or implements(saver, "aprune")):
+            name = type(saver).__name__
+            raise ValueError(f"time_travel=False needs a saver that can prune, such as PostgresSaver; {name} cannot")
+        # An archive would expire under a thread that is still in use, whose checkpoints are new at every step.
+        settings = replace(settings, full_state=settings.full_state or has_time_to_live(saver))
+        self._engine = Engine(settings, saver, Shared(settings))
+        self._takes_path = {False: takes_task_path(inner.put_writes), True: takes_task_path(inner.aput_writes)}
 
-    def _wrap(self, inner: BaseCheckpointSaver[Any]) -> None:
-        """The copy shares its threads, jobs and caches with the original."""
-        self._engine = copy.copy(self._engine)
-        self.inner = self._engine.inner = inner
+    # Loading.
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        engine, conversation = self._engine, self._engine.threads.of(config)
-        reader = codec.reader(self.inner)
-        stored = reader.get_tuple(conversation.latest.named(self.inner, config))
-        saved = engine.watcher.loaded(conversation, config, stored)
-        return self._for_subgraph(config, saved) if saved and conversation.namespace else saved
+        caller, scope = find_caller(self._engine.settings.channel), Scope(self._engine, config)
+        return load(scope, caller, codec.reader(self.inner).get_tuple(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        engine, conversation = self._engine, self._engine.threads.of(config)
-        reader = codec.reader(self.inner)
-        stored = await reader.aget_tuple(conversation.latest.named(self.inner, config))
-        saved = engine.watcher.loaded(conversation, config, stored)
-        return await self._afor_subgraph(config, saved) if saved and conversation.namespace else saved
-
-    def _for_subgraph(self, config: RunnableConfig, saved: CheckpointTuple) -> CheckpointTuple:
-        engine, conversation = self._engine, self._engine.threads.of(config)
-        stale = parent_has_moved_on(conversation, config, saved, engine.settings.channel)
-        return engine.do(partial(with_parents_folds, config, saved), conversation, config) if stale else saved
-
-    async def _afor_subgraph(self, config: RunnableConfig, saved: CheckpointTuple) -> CheckpointTuple:
-        engine, conversation = self._engine, self._engine.threads.of(config)
-        stale = parent_has_moved_on(conversation, config, saved, engine.settings.channel)
-        return await engine.ado(partial(with_parents_folds, config, saved), conversation, config) if stale else saved
+        caller, scope = find_caller(self._engine.settings.channel), Scope(self._engine, config, is_async=True)
+        stored = await codec.reader(self.inner).aget_tuple(config)
+        return await self._engine.attempt(partial(load, scope, caller, stored))
 
     def list(
         self,
@@ -71,13 +67,15 @@ class Checkpointer(ForwardingSaver):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        listing = Listing(config, limit)
+        name, listing, first = self._engine.settings.channel, Listing(limit, is_private), None
+        caller = find_caller(name)  # in time travel, a subgraph's run loads its checkpoint this way
         for attempt in listing.attempts():
             with attempt as rows:
                 for stored in self.inner.list(config, filter=filter, before=before, limit=rows):
-                    yield from listing.visible(stored)
-        for replayed in listing.replayed:
-            yield self._for_subgraph(*replayed)
+                    if listing.shows(stored) and not (first := stored if caller.goes_on else None):
+                        yield served(stored, name).saved
+        if config and caller.goes_on and (saved := load(Scope(self._engine, config), caller, first)):
+            yield saved
 
     async def alist(
         self,
@@ -87,14 +85,19 @@ class Checkpointer(ForwardingSaver):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        listing = Listing(config, limit)
+        name, listing, first = self._engine.settings.channel, Listing(limit, is_private), None
+        caller = find_caller(name)
         for attempt in listing.attempts():
             with attempt as rows:
                 async for stored in self.inner.alist(config, filter=filter, before=before, limit=rows):
-                    for saved in listing.visible(stored):
-                        yield saved
-        for replayed in listing.replayed:
-            yield await self._afor_subgraph(*replayed)
+                    if listing.shows(stored) and not (first := stored if caller.goes_on else None):
+                        yield served(stored, name).saved
+        if config and caller.goes_on:
+            scope = Scope(self._engine, config, is_async=True)
+            if saved := await self._engine.attempt(partial(load, scope, caller, first)):
+                yield saved
+
+    # Saving.
 
     def put(
         self,
@@ -103,11 +106,13 @@ class Checkpointer(ForwardingSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        engine, conversation = self._engine, self._engine.threads.of(config)
-        encoded, versions = self._to_store(conversation, checkpoint, new_versions)
-        stored = self.inner.put(config, encoded, metadata, versions)
-        if chore := engine.watcher.saved(conversation, config, checkpoint, metadata):
-            engine.do(chore, conversation, config)
+        run = run_in(self._engine, config)
+        scope = run.scope if run else Scope(self._engine, config)
+        ready, versions = self._to_store(scope, run, checkpoint, new_versions)
+        stored = self.inner.put(config, ready, metadata, versions)
+        scope.state.stored_versions = checkpoint["channel_versions"].copy()
+        if not run:
+            unjoined.saved(scope, checkpoint, metadata)
         return stored
 
     async def aput(
@@ -117,63 +122,140 @@ class Checkpointer(ForwardingSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        engine, conversation = self._engine, self._engine.threads.of(config)
-        encoded, versions = self._to_store(conversation, checkpoint, new_versions)
-        stored = await self.inner.aput(config, encoded, metadata, versions)
-        if chore := await engine.counting(partial(engine.watcher.saved, conversation, config, checkpoint, metadata)):
-            await engine.ado(chore, conversation, config)
+        run = run_in(self._engine, config)
+        scope = run.scope if run else Scope(self._engine, config, is_async=True)
+        ready, versions = self._to_store(scope, run, checkpoint, new_versions)
+        stored = await self.inner.aput(config, ready, metadata, versions)
+        scope.state.stored_versions = checkpoint["channel_versions"].copy()
+        if not run:
+            await self._engine.attempt(partial(unjoined.saved, scope, checkpoint, metadata), may_wait=True)
         return stored
 
     def _to_store(
-        self, conversation: Conversation, checkpoint: Checkpoint, new_versions: ChannelVersions
+        self, scope: Scope, run: Run | None, checkpoint: Checkpoint, new: ChannelVersions
     ) -> tuple[Checkpoint, ChannelVersions]:
-        versions = self._engine.watcher.versions_to_store(conversation, checkpoint, new_versions)
-        return codec.encoded(self.inner, self._engine.settings.channel, checkpoint, versions), versions
+        name, values, versions = scope.settings.channel, checkpoint["channel_values"], checkpoint["channel_versions"]
+        # A version that a record minted has no blob, yet LangGraph takes it for stored. In doubt, store it.
+        for channel in (name, PREVIOUS, ROOT, TASKS, DEEPAGENTS_EVENT):
+            is_old = channel in values and channel in versions and channel not in new
+            if is_old and scope.state.stored_versions.get(channel) != versions[channel]:
+                new = new if is_a(values[channel], "_TranscriptWrite") else {**new, channel: versions[channel]}
+        return codec.encoded(self.inner, name, run.to_store(checkpoint, new) if run else checkpoint, new), new
 
-    def put_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
-    ) -> None:
-        self.inner.put_writes(config, writes, task_id, *[task_path] * self._takes_path)
-        if (engine := self._engine).watcher.cares_for(writes):
-            conversation = engine.threads.of(config)
-            if chore := engine.watcher.wrote(conversation, config, writes):
-                engine.do(chore, conversation, config)
+    def put_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
+        run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[False] else {}
+        self.inner.put_writes(config, run.writes_to_store(writes) if run else writes, task_id, **path)
+        if not run and unjoined.may_stop(writes):
+            unjoined.stopped(Scope(self._engine, config), config["configurable"]["checkpoint_id"], writes)
 
-    async def aput_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
-    ) -> None:
-        await self.inner.aput_writes(config, writes, task_id, *[task_path] * self._takes_path)
-        if (engine := self._engine).watcher.cares_for(writes):
-            conversation = engine.threads.of(config)
-            if chore := await engine.counting(partial(engine.watcher.wrote, conversation, config, writes)):
-                await engine.ado(chore, conversation, config)
+    async def aput_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
+        run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[True] else {}
+        await self.inner.aput_writes(config, run.writes_to_store(writes) if run else writes, task_id, **path)
+        if not run and unjoined.may_stop(writes):
+            scope, checkpoint_id = Scope(self._engine, config, is_async=True), config["configurable"]["checkpoint_id"]
+            await self._engine.off_loop(partial(unjoined.stopped, scope, checkpoint_id, writes), may_wait=True)
+
+    # Whole threads.
 
     def delete_thread(self, thread_id: str) -> None:
-        self._engine.forget([thread_id])
+        self._engine.delete(str(thread_id))
         self.inner.delete_thread(thread_id)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._engine.off_loop(partial(self._engine.forget, [thread_id]))
+        await self._engine.off_loop(partial(self._engine.delete, str(thread_id)))
         await self.inner.adelete_thread(thread_id)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        self.inner.prune(self._prunable(thread_ids, strategy, Store(self.inner)), strategy=strategy)
+        for thread_id in _checked(thread_ids, strategy):
+            if strategy == "keep_latest":
+                prune(self._scope_of(thread_id, "prune", is_async=False))
+            else:
+                self.delete_thread(thread_id)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        store = Store(self.inner, asyncio.get_running_loop())
-        prunable = await self._engine.off_loop(partial(self._prunable, thread_ids, strategy, store))
-        await self.inner.aprune(prunable, strategy=strategy)
+        for thread_id in _checked(thread_ids, strategy):
+            if strategy == "keep_latest":
+                await self._engine.off_loop(partial(prune, self._scope_of(thread_id, "prune", is_async=True)))
+            else:
+                await self.adelete_thread(thread_id)
 
-    def _prunable(self, thread_ids: Sequence[str], strategy: str, store: Store) -> Sequence[str]:
-        """A delta channel lives in its checkpoint's ancestors, and only the Postgres saver is known to spare them."""
-        if isinstance(thread_ids, str):
-            raise TypeError(f"thread_ids={thread_ids!r} must be a list of ids, not one string")
-        if strategy == "delete":
-            self._engine.forget(thread_ids)
-        if strategy == "delete" or any(cls.__name__ == "BasePostgresSaver" for cls in type(self.inner).__mro__):
-            return thread_ids
-        safe = [t for t in thread_ids if not ((head := store.get(address(t))) and delta_counters(head.metadata))]
-        if len(safe) < len(thread_ids):
-            message = "prune skips threads with a DeltaChannel, which %s might lose; call inner.prune if it cannot."
-            self._engine.reporter.warn_once("prune", message, type(self.inner).__name__)
-        return safe
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        _copy(self._scope_of(source_thread_id, None, is_async=False), target_thread_id)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await self._engine.off_loop(partial(_copy, self._scope_of(source_thread_id, None, True), target_thread_id))
+
+    def _scope_of(self, thread_id: str, needs: str | None, is_async: bool) -> Scope:
+        scope = Scope(self._engine, address(str(thread_id)), is_async, remember=False)
+        if needs and not scope.store.can(needs):
+            raise NotImplementedError(f"{type(scope.store.saver).__name__} cannot {needs}; PostgresSaver can")
+        return scope
+
+    # What compaction leaves alone.
+
+    @property
+    def serde(self) -> SerializerProtocol:
+        return self.inner.serde
+
+    @serde.setter
+    def serde(self, serde: SerializerProtocol) -> None:
+        self.inner.serde = serde
+
+    @property
+    def config_specs(self) -> Any:
+        return self.inner.config_specs
+
+    def setup(self) -> Any:
+        """Create the inner saver's tables, if it has any. Await the result for an async saver."""
+        return self.inner.setup() if hasattr(self.inner, "setup") else None
+
+    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
+        """The copy shares its threads, jobs and caches with the original."""
+        inner = self.inner.with_allowlist(extra_allowlist)
+        if inner is self.inner:
+            return self
+        clone = copy.copy(self)
+        clone.inner, clone._engine = inner, replace(self._engine, saver=_innermost(inner))
+        return clone
+
+    def get_next_version(self, current: Any, channel: None = None) -> Any:
+        return self.inner.get_next_version(current, channel)
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        self.inner.delete_for_runs(run_ids)
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await self.inner.adelete_for_runs(run_ids)
+
+    def get_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
+        return self.inner.get_transcript(config=config, ref=ref)
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
+        return await self.inner.aget_transcript(config=config, ref=ref)
+
+    def get_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
+        return codec.reader(self.inner).get_delta_channel_history(config=config, channels=channels)
+
+    async def aget_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
+        return await codec.reader(self.inner).aget_delta_channel_history(config=config, channels=channels)
+
+
+def _innermost(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
+    return saver._engine.saver if isinstance(saver, Checkpointer) else saver
+
+
+def _checked(thread_ids: Sequence[str], strategy: str) -> Sequence[str]:
+    if isinstance(thread_ids, str):
+        raise TypeError(f"thread_ids={thread_ids!r} must be a list of ids, not one string")
+    if strategy not in ("keep_latest", "delete", "delete_all"):  # the last is the Agent Server's name for the second
+        raise ValueError(f"strategy={strategy!r} will not do; pass 'keep_latest' or 'delete'")
+    return thread_ids
+
+
+def _copy(scope: Scope, target: str) -> None:
+    thread = scope.thread
+    with thread.writing:
+        if scope.store.can("copy_thread"):
+            scope.store.call("copy_thread", thread.id, target)
+        else:
+            copy_thread(Archive(scope.store.verbatim(), thread.id, thread.known), str(target))

@@ -1,12 +1,12 @@
-"""`saver.middleware()`: the compaction step, before each of an agent's model calls. Needs `langchain`."""
+"""`saver.middleware()`: the compaction node, before each of an agent's model calls. Needs `langchain`."""
 
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware
 from langgraph.config import get_config
 
-from .jobs.engine import Engine
-from .node import Step
+from .in_graph import acompact_state, compact_state
+from .run.engine import Engine
 
 
 class CompactionMiddleware(AgentMiddleware[Any, Any]):
@@ -14,7 +14,7 @@ class CompactionMiddleware(AgentMiddleware[Any, Any]):
         self._engine = engine
 
     def before_model(self, state: Any, runtime: Any) -> Any:
-        return Step(self._engine, get_config()).run()
+        return compact_state(self._engine, get_config())
 
     async def abefore_model(self, state: Any, runtime: Any) -> Any:
-        return await Step(self._engine, get_config()).arun()
+        return await acompact_state(self._engine, get_config())

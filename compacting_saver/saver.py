@@ -1,6 +1,7 @@
 """`CompactingSaver`: the public methods. Each operation is written once; its `a` twin only moves it off the loop."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,28 +10,34 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from .adapter.channels import live_list
+from .adapter.loop import live_channels
+from .archive.history import whole_history
 from .checkpointer import Checkpointer
-from .compaction import Compaction, Status
-from .core.limits import Amount, TriggerSpec
-from .core.strategies import Strategy
-from .core.summarize import DEFAULT_PREFIX, DEFAULT_PROMPT, Summarize
 from .extras import require
-from .jobs.requests import compact_now, compactions, restore, status
-from .jobs.settings import checked
-from .jobs.task import Task
-from .jobs.threads import Conversation
-from .storage.internals import live_channels
-from .storage.pages import whole_history
+from .in_graph import compaction_node, make_recall_tool, scope_of_task
+from .plan.limits import Amount, TriggerSpec
+from .plan.messages import Item
+from .reports import Compaction, Status, from_log
+from .run import requests
+from .run.engine import Scope
+from .settings import checked
+from .strategies.simple import Strategy
+from .strategies.summarize import DEFAULT_PREFIX, DEFAULT_PROMPT, Summarize
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.tools import BaseTool
 
 T = TypeVar("T")
+# A checkpointer has a method called `list`, which hides the type.
+Messages = list[Item]
+Ids = list[str]
+Compactions = list[Compaction]
 
 
 class CompactingSaver(Checkpointer):
-    """A checkpointer that compacts a thread's messages when they are saved, and keeps the originals.
+    """A checkpointer that keeps the messages that a graph's nodes get short, and keeps the originals.
 
         graph = builder.compile(checkpointer=CompactingSaver(InMemorySaver()))
 
@@ -38,7 +45,7 @@ class CompactingSaver(Checkpointer):
         inner: Any checkpointer, sync or async.
         model: A chat model or "provider:name". It writes the summaries and gives the window.
         trigger: `("tokens" | "messages" | "fraction", n)`; a list for any of several, a dict for all of them, None for
-            never. By default 32,000 tokens, or 70% of the window where that is less.
+            never. By default 70% of the window, at most 100,000 tokens; 32,000 if the window is unknown.
         keep: How much of the end of the list stays, in the same units. By default a quarter of the trigger.
         strategy: One, or a list that is tried in order until the list fits. By default `Summarize()`, or `Digest()`
             if there is no model.
@@ -52,6 +59,9 @@ class CompactingSaver(Checkpointer):
         pin: A function of a message. True keeps it word for word, with its tool group.
         channel: The state key that holds the messages.
         background: False: a compaction is stored by the time `invoke` returns. True: no turn waits for a summary.
+        auto_recall: True: each request comes with the archived passages that match it best.
+        full_state: True: the state keeps every original, for a UI that draws it; only the nodes get the short list.
+        time_travel: False: old checkpoints are pruned as the thread goes on.
         on_compaction: Called with each `Compaction`, for successes and failures, and never on an event loop.
     """
 
@@ -72,6 +82,9 @@ class CompactingSaver(Checkpointer):
         pin: Callable[[BaseMessage], bool] | None = None,
         channel: str = "messages",
         background: bool = False,
+        auto_recall: bool = False,
+        full_state: bool = False,
+        time_travel: bool = True,
         on_compaction: Callable[[Compaction], object] | None = None,
     ) -> None:
         settings = checked(
@@ -88,111 +101,158 @@ class CompactingSaver(Checkpointer):
             pin=pin,
             channel=channel,
             background=background,
+            auto_recall=auto_recall,
+            full_state=full_state,
+            time_travel=time_travel,
             on_compaction=on_compaction,
         )
         super().__init__(inner, settings)
 
-    def history(self, config: RunnableConfig, limit: int | None = None, before: str | None = None) -> list[Any]:
-        """The original messages, oldest first: all of them, or the last `limit` before the one whose id is `before`."""
-        return self._do(config, partial(self._history, limit, before))
+    def history(
+        self, config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
+    ) -> Messages:
+        """The original messages, oldest first: all of them, or the last `limit` before the one whose id is `before`.
 
-    async def ahistory(self, config: RunnableConfig, limit: int | None = None, before: str | None = None) -> list[Any]:
-        return await self._ado(config, partial(self._history, limit, before))
+        With `skip_missing`, a damaged archive gives what is left of it, and no `ArchiveError`.
+        """
+        return self._do(config, partial(_history, limit, before, skip_missing))
 
-    def search(self, config: RunnableConfig, query: str, limit: int = 10) -> list[Any]:
+    async def ahistory(
+        self, config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
+    ) -> Messages:
+        return await self._ado(config, partial(_history, limit, before, skip_missing))
+
+    def search(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
         """The messages of the whole history that best match `query`, best first. The query is plain text."""
-        return self._do(config, partial(self._search, query, limit))
+        return self._do(config, partial(_search, query, limit))
 
-    async def asearch(self, config: RunnableConfig, query: str, limit: int = 10) -> list[Any]:
-        return await self._ado(config, partial(self._search, query, limit))
+    async def asearch(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
+        return await self._ado(config, partial(_search, query, limit))
 
     def compact(self, config: RunnableConfig) -> Compaction | None:
         """Compact now, whatever the trigger says. None if the list holds nothing beyond what `keep` keeps."""
-        self._engine.compactor.refuse_to_block("compact")
-        return self._do(config, compact_now)
+        self._engine.refuse_to_block("compact")
+        return self._do(config, requests.compact)
 
     async def acompact(self, config: RunnableConfig) -> Compaction | None:
-        return await self._ado(config, compact_now)
+        return await self._ado(config, requests.compact, may_wait=True)
 
     def restore(self, config: RunnableConfig, *, offline: bool = False) -> int:
-        """Put the originals back in the list, for the bare saver too. Returns the list's new length."""
-        self._engine.compactor.refuse_to_block("restore")
-        return self._do(config, partial(restore, offline))
+        """Put the originals back in the list, for the bare saver too. Returns the list's new length.
+
+        `offline` says that nothing else is using the thread. Redis, Valkey and shallow savers need that promise.
+        """
+        self._engine.refuse_to_block("restore")
+        return self._do(config, partial(requests.restore, offline=offline))
 
     async def arestore(self, config: RunnableConfig, *, offline: bool = False) -> int:
-        return await self._ado(config, partial(restore, offline))
+        return await self._ado(config, partial(requests.restore, offline=offline))
 
-    def compactions(self, config: RunnableConfig) -> list[Compaction]:
+    def erase(self, config: RunnableConfig, ids: Iterable[str] | str) -> Ids:
+        """Remove messages for good, archived or not, each with its tool group. Returns the ids that were removed.
+
+        Prompts, the summary, `history` and `search` lose them at once, and the store at the next `prune`.
+        """
+        self._engine.refuse_to_block("erase")
+        return self._do(config, partial(_erase, ids))
+
+    async def aerase(self, config: RunnableConfig, ids: Iterable[str] | str) -> Ids:
+        return await self._ado(config, partial(_erase, ids), may_wait=True)
+
+    def compactions(self, config: RunnableConfig) -> Compactions:
         """The thread's compactions, oldest first, those of its subgraphs and forks included."""
-        return self._do(config, compactions)
+        return self._do(config, _compactions)
 
-    async def acompactions(self, config: RunnableConfig) -> list[Compaction]:
-        return await self._ado(config, compactions)
+    async def acompactions(self, config: RunnableConfig) -> Compactions:
+        return await self._ado(config, _compactions)
 
     def status(self, config: RunnableConfig) -> Status | None:
-        """The size and summary of the list that the next run would load. None if the thread has no such list."""
-        return self._do(config, status)
+        """The size and summary of the list that the next run's nodes would get. None if the thread has no such list."""
+        return self._do(config, requests.status)
 
     async def astatus(self, config: RunnableConfig) -> Status | None:
-        return await self._ado(config, status)
+        return await self._ado(config, requests.status)
 
     def flush(self) -> None:
         """Wait for background work."""
-        self._engine.compactor.refuse_to_block("flush")
-        self._engine.compactor.workers.drain()
+        self._engine.refuse_to_block("flush")
+        self._engine.shared.jobs.drain()
 
     async def aflush(self) -> None:
-        await self._engine.off_loop(self._engine.compactor.workers.drain)
+        await self._engine.off_loop(self._engine.shared.jobs.drain, may_wait=True)
 
     def recall_tool(self) -> "BaseTool":
         """A tool with which the agent searches its own thread, and reads cleared or cut messages back."""
-        from .recall import recall_tool
-
-        return recall_tool(self._engine)
+        return make_recall_tool(self._engine)
 
     def middleware(self) -> "AgentMiddleware[Any, Any]":
-        """For `create_agent`: also compact inside a run, before each model call."""
+        """For `create_agent`: put the summary in the state itself, before each model call."""
         require("langchain.agents.middleware", "langchain", "middleware()")
         from .middleware import CompactionMiddleware
 
         return CompactionMiddleware(self._engine)
 
     def node(self) -> Runnable[Any, Any]:
-        """For a hand-written graph: a node that compacts inside a run. Put it before the model's node."""
-        from .node import compaction_node
-
+        """For a hand-written graph: a node that puts the summary in the state. Put it before the model's node."""
         return compaction_node(self._engine)
 
-    def _history(self, limit: int | None, before: str | None, task: Task, checkpoint_id: str | None) -> list[Any]:
-        _check_limit(0 if limit is None else limit)
-        head = task.head(checkpoint_id)
-        if head and limit is None and before is None:
-            return whole_history(head.items, task.archive())
-        return self._engine.pager.page(head, task.archive(), limit, before) if head else []
+    def _do(self, config: RunnableConfig, operation: Callable[[Scope, str | None], T]) -> T:
+        return operation(self._scope(config, is_async=False), config["configurable"].get("checkpoint_id"))
 
-    def _search(self, query: str, limit: int, task: Task, checkpoint_id: str | None) -> list[Any]:
-        _check_limit(limit)
-        if not isinstance(query, str):
-            raise TypeError(f"query={query!r} must be text")
-        head = task.head(checkpoint_id)
-        hits = self._engine.searcher.search(head.items, task.archive(), query, limit) if head else []
-        return [hit.item for hit in hits]
+    async def _ado(
+        self, config: RunnableConfig, operation: Callable[[Scope, str | None], T], may_wait: bool = False
+    ) -> T:
+        scope = self._scope(config, is_async=True)
+        return await self._engine.off_loop(
+            partial(operation, scope, config["configurable"].get("checkpoint_id")), may_wait
+        )
 
-    def _do(self, config: RunnableConfig, operation: Callable[[Task, str | None], T]) -> T:
-        return self._engine.do(*self._request(config, operation))
-
-    async def _ado(self, config: RunnableConfig, operation: Callable[[Task, str | None], T]) -> T:
-        return await self._engine.ado(*self._request(config, operation))
-
-    def _request(
-        self, config: RunnableConfig, operation: Callable[[Task, str | None], T]
-    ) -> tuple[Callable[[Task], T], Conversation, RunnableConfig]:
+    def _scope(self, config: RunnableConfig, is_async: bool) -> Scope:
         if not (isinstance(config, dict) and config.get("configurable", {}).get("thread_id") is not None):
             raise ValueError(f"config={config!r} names no thread; pass {{'configurable': {{'thread_id': ...}}}}")
-        engine, checkpoint_id = self._engine, config["configurable"].get("checkpoint_id")
-        in_a_task = live_channels(config)
-        conversation = engine.conversation_of_task(config) if in_a_task else engine.threads.of(config, remember=False)
-        return lambda task: operation(task, checkpoint_id), conversation, config
+        if live_channels(config):
+            return scope_of_task(self._engine, config, is_async)
+        return Scope(self._engine, config, is_async, remember=False)
+
+
+def _list(scope: Scope, checkpoint_id: str | None) -> tuple[Messages, object]:
+    """A node is given its own run's list, which the store may not have yet."""
+    if not checkpoint_id and (live := live_list(live_channels(scope.config), scope.settings.channel)):
+        return live, object()
+    head = requests.exact_head(scope, checkpoint_id)
+    return (head.items, head.version) if head else ([], None)
+
+
+def _history(limit: int | None, before: str | None, skip: bool, scope: Scope, checkpoint_id: str | None) -> Messages:
+    _check_limit(0 if limit is None else limit)
+    (items, version), missing = _list(scope, checkpoint_id), list[str]() if skip else None
+    if limit is None and before is None:
+        return whole_history(items, scope.archive(), missing)
+    return scope.engine.shared.pager.page(items, version, scope.archive(), limit, before, missing) if items else []
+
+
+def _search(query: str, limit: int, scope: Scope, checkpoint_id: str | None) -> Messages:
+    _check_limit(limit)
+    if not isinstance(query, str):
+        raise TypeError(f"query={query!r} must be text")
+    found = scope.engine.shared.searcher.search(_list(scope, checkpoint_id)[0], scope.archive(), query, limit)
+    if found.missing:
+        message = "Thread %r has lost %d of its archive's parts, so search covers only what is left."
+        scope.reporter.warn_once(f"missing {scope.thread.id}", message, scope.thread.id, len(found.missing))
+    return [copy.deepcopy(hit.item) for hit in found.hits]
+
+
+def _erase(ids: Iterable[str] | str, scope: Scope, checkpoint_id: str | None) -> Ids:
+    named = [ids] if isinstance(ids, str) else list(ids) if isinstance(ids, Iterable) else [ids]
+    if not all(isinstance(each, str) for each in named):
+        raise TypeError("ids must be a list of message ids, such as [message.id]")
+    if checkpoint_id and (head := scope.head()) and head.version[0] != checkpoint_id:
+        raise ValueError(f"erase works on the thread as it is now; leave checkpoint_id={checkpoint_id!r} out")
+    return requests.erase(scope, named)
+
+
+def _compactions(scope: Scope, _checkpoint_id: str | None) -> Compactions:
+    return from_log(scope.archive().read_log(), scope.thread.id, scope.namespace)
 
 
 def _check_limit(limit: object) -> None:

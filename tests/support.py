@@ -1,8 +1,10 @@
 """A fake chat model that records what it is sent, and the graphs that most tests share."""
 
+import asyncio
 import json
 import operator
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypedDict
 
 from langchain.agents import create_agent
@@ -10,15 +12,13 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
-from langgraph.channels import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from pydantic import Field
 
 from benchmarks.validity import problems
 from compacting_saver import CompactingSaver
-from compacting_saver.core.tokens import TokenCounter
+from compacting_saver.plan.tokens import TokenCounter
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 PREFIX = "Here is a summary of the conversation to date:"
@@ -95,12 +95,41 @@ class AppendState(TypedDict):
     messages: Annotated[list, operator.add]
 
 
-class DeltaState(TypedDict):
-    messages: Annotated[list, DeltaChannel(merge_by_id, snapshot_frequency=50)]
+try:
+    from langgraph.channels import DeltaChannel
+    from langgraph.channels.transcript import TranscriptChannel
+except ImportError:  # an older LangGraph, on which the core tests run too
+    DeltaState = TranscriptState = None
+else:
+
+    class DeltaState(TypedDict):
+        messages: Annotated[list, DeltaChannel(merge_by_id, snapshot_frequency=50)]
+
+    class TranscriptState(TypedDict):
+        messages: Annotated[list, TranscriptChannel(list)]
 
 
-class TranscriptState(TypedDict):
-    messages: Annotated[list, TranscriptChannel(list)]
+BY_ID = [MessagesState, *filter(None, [DeltaState])]
+
+
+class Unjoined(CompactingSaver):
+    """Loads on another thread or task, from which the run's loop cannot be found."""
+
+    def get_tuple(self, config):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(super().get_tuple, config).result()
+
+    async def aget_tuple(self, config):
+        return await asyncio.create_task(super().aget_tuple(config))
+
+
+def is_ours(message):
+    return str(getattr(message, "id", "")).startswith("compacted-")
+
+
+def without_notes(messages):
+    """Without the acknowledgement of a summary, and the like."""
+    return [message for message in messages if not (is_ours(message) and "-note" in message.id)]
 
 
 def chat(saver, model=None, state=MessagesState, before=None):

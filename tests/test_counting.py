@@ -10,7 +10,7 @@ import tiktoken
 from langchain_core.messages import AIMessage, HumanMessage
 
 from compacting_saver import CompactingSaver
-from compacting_saver.core.tokens import estimate
+from compacting_saver.plan.tokens import estimate
 
 from .support import (
     CONFIG,

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from compacting_saver import CompactingSaver, Digest, Span
-from compacting_saver.core.tokens import estimate
+from compacting_saver.plan.tokens import estimate
 
 from .support import CONFIG, SMALL, Model, call, chat, result, user
 

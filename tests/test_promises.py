@@ -6,16 +6,30 @@ Each seed is one history. Run more with `pytest tests/test_promises.py --seeds=5
 import random
 import time
 from collections import Counter
+from itertools import pairwise
 
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, Send, interrupt
 
-from benchmarks.validity import problems
+from benchmarks.validity import alternates, problems
 from compacting_saver import ClearToolResults, CompactingSaver, Digest, Summarize, Trim
 
-from .support import CONFIG, DeltaState, TranscriptState, call, filler, result, tokens, transcript, user
+from .support import (
+    CONFIG,
+    DeltaState,
+    TranscriptState,
+    Unjoined,
+    call,
+    filler,
+    ids,
+    is_ours,
+    result,
+    tokens,
+    transcript,
+    user,
+)
 
 STEPS = 30
 
@@ -28,24 +42,29 @@ class Boom(Exception):
     pass
 
 
-def build(shape, state, saver, in_run, failing, requests):
+def build(shape, state, saver, has_node, hands_back, failing, requests):
     """The user's text is the script: `<turn> <tool calls> <ask?>`."""
+
+    def script(s):
+        return next(m for m in reversed(s["messages"]) if m.type == "human" and m.id.startswith("h")).text.split()
+
+    def written(s, message):
+        return {"messages": [*s["messages"], message] if hands_back else [message]}
 
     def model(s):
         requests.append(s["messages"])
-        request = next(m for m in reversed(s["messages"]) if m.type == "human" and m.id.startswith("h"))
-        turn, calls, _ = request.text.split()[:3]
+        turn, calls, *_ = script(s)
         done = int(s["messages"][-1].id.split("/")[1]) if s["messages"][-1].id.startswith(f"result{turn}/") else 0
         if turn in failing:
             raise Boom
         final = AIMessage(f"answer {turn}", id=f"a{turn}", response_metadata={"id": f"resp_{turn}"})
-        return {"messages": [call(f"{turn}/{done + 1}") if done < int(calls) else final]}
+        return written(s, call(f"{turn}/{done + 1}", step=f"{turn}/{done}") if done < int(calls) else final)
 
     def tools(s):
-        request = next(m for m in reversed(s["messages"]) if m.type == "human" and m.id.startswith("h"))
-        if request.text.split()[2] == "ask":
+        step = s["messages"][-1].id.removeprefix("call")
+        if script(s)[2] == "ask" and step.endswith(("/1", "/2", "/9")):
             interrupt("may I?")
-        return {"messages": [result(s["messages"][-1].id.removeprefix("call"), filler(40))]}
+        return written(s, result(step, f"{step} {filler(40)}"))
 
     def route(s):
         if not s["messages"][-1].tool_calls:
@@ -53,7 +72,7 @@ def build(shape, state, saver, in_run, failing, requests):
         return [Send("tools", s)] if shape == "send" else ["tools", "aside"] if shape == "parallel" else "tools"
 
     builder = StateGraph(state).add_node(model).add_node(tools).add_node("aside", lambda s: None)
-    builder.add_node("compact", saver.node() if in_run else lambda s: None)
+    builder.add_node("compact", saver.node() if has_node else lambda s: None)
     builder.add_edge(START, "compact").add_edge("compact", "model").add_edge("tools", "compact")
     builder.add_conditional_edges("model", route, ["tools", "aside"])
     if "subgraph" not in shape:
@@ -68,26 +87,32 @@ class Pair:
         name = f"{rng.choice(['memory', 'memory', 'sqlite', 'postgres'])}-{rng.choice(['sync', 'async'])}"
         self.store, self.bare_store = open_store(name), open_store(name)
         self.shape = rng.choice(["plain", "parallel", "send", "subgraph", "lasting subgraph"])
-        self.state = rng.choice(
-            [MessagesState, MessagesState, DeltaState, TranscriptState][: 4 if "memory" in name else 3]
-        )
-        self.durability, self.in_run = rng.choice(["sync", "async", "exit"]), rng.random() < 0.25
-        self.is_held_elsewhere = self.shape == "send" or (self.in_run and "subgraph" in self.shape)
-        """While the graph waits, the list that it goes on with is in a `Send` or a subgraph."""
+        self.is_joined, self.has_node, self.hands_back = rng.random() < 0.85, rng.random() < 0.15, rng.random() < 0.25
+        states = [DeltaState, TranscriptState if "memory" in name else None] if self.is_joined else []
+        self.state = rng.choice([MessagesState, MessagesState, *filter(None, states)])
+        self.durability = rng.choice(["sync", "async", "exit"])
+        self.can_prune = "postgres" in name and hasattr(self.store.connect(), "prune")
         self.settings = {
-            "trigger": rng.choice([("messages", 10), ("messages", 15), ("tokens", 400)]),
+            "trigger": rng.choice([("messages", 12), ("messages", 16), ("tokens", 400)]),
             "keep": rng.choice([None, ("messages", 1), ("messages", 4), ("tokens", 60)]),
             "strategy": rng.choice([None, None, Digest(), Trim(), [ClearToolResults(), Summarize()]]),
             "background": rng.random() < 0.3,
             "pin": rng.choice([None, lambda message: message.id == "h2"]),
+            "full_state": self.is_joined and rng.random() < 0.2,
+            "auto_recall": rng.random() < 0.15,
+            "time_travel": not (self.can_prune and rng.random() < 0.3),
         }
-        self.failing, self.requests, self.read, self.points = set(), [], Counter(), []
+        self.failing, self.read, self.points = set(), Counter(), []
+        self.requests, self.bare_requests = [], []
         self.turn, self.waiting, self.summarizer_is, self.paid_once = 0, None, "fine", True
-        self.bare = build(self.shape, self.state, self.bare_store.connect(), False, self.failing, [])
+        self.bare = self.build(self.bare_store.connect(), False, self.bare_requests)
         self.saver = None
         self.restart()
         if rng.random() < 0.5:
             self.update([SystemMessage("Be brief.", id="s")])
+
+    def build(self, saver, has_node, requests):
+        return build(self.shape, self.state, saver, has_node, self.hands_back, self.failing, requests)
 
     def summarize(self, messages):
         if self.summarizer_is == "failing":
@@ -99,18 +124,28 @@ class Pair:
     def both(self, method, *args, config=(CONFIG, CONFIG), **kwargs):
         outcomes = []
         for store, graph, own in zip((self.store, self.bare_store), (self.graph, self.bare), config, strict=True):
+            own = {**own, "recursion_limit": 200}
             try:
-                ordered = (own, *args) if method == "update_state" else (*args, own)
                 outcomes.append(
-                    "interrupt" if "__interrupt__" in store.call(graph, method, *ordered, **kwargs) else None
+                    store.call(graph, method, *((own, *args) if method == "update_state" else (*args, own)), **kwargs)
                 )
             except Boom:
                 outcomes.append("error")
-        assert outcomes[0] == outcomes[1]
-        return outcomes[0]
+        return outcomes
 
-    def invoke(self, given, **kwargs):
-        self.waiting = self.both("invoke", given, durability=self.durability, **kwargs)
+    def invoke(self, given, config=(CONFIG, CONFIG)):
+        before, is_resend = self.bare_list(config[1]), isinstance(given, dict) and len(given["messages"]) > 1
+        ours, theirs = self.both("invoke", given, config=config, durability=self.durability)
+        assert (ours == "error", "__interrupt__" in ours) == (theirs == "error", "__interrupt__" in theirs)
+        self.waiting = "error" if ours == "error" else "interrupt" if "__interrupt__" in ours else None
+        if ours == "error" or not self.is_joined or (self.has_node and not self.settings["full_state"]):
+            return
+        if self.settings["full_state"] or is_resend:
+            assert ours["messages"] == theirs["messages"], "the whole result"
+        elif isinstance(given, dict):
+            added = theirs["messages"][len(before) :]
+            assert ours["messages"][-len(added) :] == added, "the result has all that the run added"
+        assert sum(is_ours(m) and "-note" not in m.id for m in ours["messages"]) <= 1, "one summary"
 
     def update(self, messages):
         self.both("update_state", {"messages": messages}, as_node="sub" if "subgraph" in self.shape else "aside")
@@ -119,6 +154,14 @@ class Pair:
         self.turn += 1
         return user(self.turn, f"{self.turn} {calls} {'ask' if ask else 'go'} {filler(self.rng.randrange(30))}")
 
+    def bare_list(self, config=CONFIG):
+        return self.bare_store.call(self.bare, "get_state", config).values.get("messages", [])
+
+    def some_answer(self):
+        """Any, so it may be archived."""
+        answers = [m for m in self.bare_list() if m.type == "ai" and not m.tool_calls]
+        return self.rng.choice(answers) if answers else None
+
     # The operations.
 
     def plain_turn(self):
@@ -126,6 +169,17 @@ class Pair:
 
     def tool_turn(self):
         self.invoke({"messages": [self.message(self.rng.randint(1, 4), ask=self.rng.random() < 0.4)]})
+
+    def long_run(self):
+        self.invoke({"messages": [self.message(self.rng.randint(8, 20), ask=self.rng.random() < 0.3)]})
+
+    def resend(self):
+        sent, answer = self.bare_list(), self.some_answer()
+        if answer and self.rng.random() < 0.4:
+            sent = [AIMessage(f"resent {self.rng.random()}", id=m.id) if m.id == answer.id else m for m in sent]
+            self.paid_once = False
+        if self.is_joined:
+            self.invoke({"messages": [*sent, self.message()]})
 
     def error(self):
         self.failing.add(str(self.turn + 1))
@@ -136,75 +190,112 @@ class Pair:
         self.invoke(Command(resume=True) if self.waiting == "interrupt" else None)
 
     def edit(self):
-        visible = [m for m in self.list() if m.type == "ai" and not m.tool_calls]
-        if visible:
-            self.update([AIMessage(f"edited {self.rng.random()}", id=self.rng.choice(visible).id)])
-            self.paid_once &= not self.settings["background"]
+        if answer := self.some_answer():
+            self.update([AIMessage(f"edited {self.rng.random()}", id=answer.id)])
+            self.paid_once = False
+
+    def remove(self):
+        if turn := self.some_plain_turn():
+            self.update([RemoveMessage(identity) for identity in turn])
+
+    def erase(self):
+        if turn := self.some_plain_turn():
+            self.store.call(self.saver, "flush")
+            assert self.store.call(self.saver, "erase", CONFIG, turn) == turn
+            self.points.clear()  # it erases from the head itself, where the bare saver gets a new checkpoint
+            removals = {"messages": [RemoveMessage(identity) for identity in turn]}
+            self.bare_store.call(
+                self.bare, "update_state", CONFIG, removals, as_node="sub" if "subgraph" in self.shape else "aside"
+            )
+
+    def some_plain_turn(self):
+        listed = ids(self.bare_list())
+        turns = [[a, b] for a, b in pairwise(listed[:-1]) if a[0] == "h" and b[0] == "a"]
+        if turns and self.is_joined and self.shape != "lasting subgraph":  # which would hand its own copy back
+            self.paid_once = False
+            return self.rng.choice(turns)
+        return None
 
     def update_state(self):
         self.update([m for _ in range(self.rng.randint(1, 6)) for m in transcript([self.message() and self.turn])])
 
     def clear(self):
-        if self.shape != "lasting subgraph":  # which would hand its own copy back
+        if self.shape != "lasting subgraph":
             self.update([RemoveMessage(REMOVE_ALL_MESSAGES)])
 
     def fork(self):
-        if self.points and self.shape != "lasting subgraph":
+        if self.points and self.shape != "lasting subgraph" and self.settings["time_travel"]:
             self.paid_once = False
             self.invoke({"messages": [self.message()]}, config=self.rng.choice(self.points))
 
     def copy(self):
-        if self.list():
+        if self.bare_list():
             self.both("update_state", None, as_node="__copy__")
 
     def prune(self):
-        if self.store.kind == "postgres":
+        if self.can_prune:
             self.store.call(self.saver, "prune", ["t"])
             self.points.clear()
 
     def compact(self):
         self.store.call(self.saver, "compact", CONFIG)
+        self.paid_once &= not ("subgraph" in self.shape and self.waiting)  # the subgraph's copy is another list
 
     def restart(self):
         if self.saver:
             self.store.call(self.saver, "flush")
             self.paid_once &= not self.waiting  # a summary that no checkpoint could take yet goes with its process
-        self.saver = CompactingSaver(self.store.connect(), summarizer=self.summarize, **self.settings)
-        self.graph = build(self.shape, self.state, self.saver, self.in_run, self.failing, self.requests)
+        kind = CompactingSaver if self.is_joined else Unjoined
+        self.saver = kind(self.store.connect(), summarizer=self.summarize, **self.settings)
+        self.graph = self.build(self.saver, self.has_node, self.requests)
 
     def change_summarizer(self):
         self.summarizer_is = self.rng.choice(["fine", "failing", "slow"])
 
     def step(self):
         anytime = [self.prune, self.compact, self.restart, self.change_summarizer]
-        at_rest = [self.edit, self.update_state, self.error, self.fork, self.clear, self.copy]
-        turns = [self.resume] * 8 if self.waiting else [self.plain_turn, self.tool_turn] * 5 + at_rest
-        operation = self.rng.choice(anytime + turns)
+        at_rest = [self.edit, self.remove, self.erase, self.update_state, self.error, self.fork, self.clear, self.copy]
+        turns = [self.plain_turn, self.tool_turn] * 5 + [self.long_run, self.resend] * 2 + at_rest
+        operation = self.rng.choice(anytime + ([self.resume] * 8 if self.waiting else turns))
+        print(operation.__name__)
         operation()
-        return operation.__name__
 
     # The promises.
 
-    def list(self):
-        return self.store.call(self.graph, "get_state", CONFIG).values.get("messages", [])
+    def size(self, messages):
+        return len(messages) if self.settings["trigger"][0] == "messages" else tokens(messages)
+
+    def check_prompts(self):
+        for ours, theirs in zip(self.requests, self.bare_requests, strict=True):
+            assert not problems(ours), "valid when sent"
+            assert alternates(ours), "roles alternate"
+            originals = {m.id: m.text for m in theirs}
+            kept = [m for m in ours if not is_ours(m)]
+            assert kept[-1].id == theirs[-1].id, "the newest message is in view"
+            assert all(m.text == originals[m.id] or "[ref " in m.text for m in kept), "nothing stale"
+            assert [i for i in originals if i in ids(kept)] == ids(kept), "in order"
+            if self.is_joined:
+                assert self.size(ours) <= 1.25 * self.settings["trigger"][1], "bounded in a run"
+        self.requests.clear()
+        self.bare_requests.clear()
 
     def check(self):
         if flushed := not self.settings["background"] or self.rng.random() < 0.5:
             self.store.call(self.saver, "flush")
+        history = self.store.call(self.saver, "history", CONFIG)
         ours, theirs = (
             s.call(g, "get_state", CONFIG) for s, g in ((self.store, self.graph), (self.bare_store, self.bare))
         )
-        short, whole = ours.values.get("messages", []), theirs.values.get("messages", [])
-        history = self.store.call(self.saver, "history", CONFIG)
+        state, whole = ours.values.get("messages", []), theirs.values.get("messages", [])
         assert history == whole, "lossless"
         assert self.store.call(self.saver, "history", CONFIG, limit=5) == whole[-5:], "paged"
         assert (ours.next, len(ours.interrupts)) == (theirs.next, len(theirs.interrupts)), "invisible"
-        assert not problems(short), "valid"
-        assert not any(map(problems, self.requests)), "valid when sent"
-        self.requests.clear()
-        unit, limit = self.settings["trigger"]
-        if flushed and whole and not (self.waiting and self.is_held_elsewhere):
-            assert (len(short) if unit == "messages" else tokens(short)) < limit, "bounded"
+        assert not problems(state), "valid"
+        self.check_prompts()
+        if self.settings["full_state"]:
+            assert state == whole, "the full state"
+        elif flushed and whole and not (self.waiting and (self.shape == "send" or not self.is_joined)):
+            assert self.size(state) < self.settings["trigger"][1], "bounded"
         if self.paid_once:
             assert set(self.read.values()) <= {1}, "paid once"
         if whole and not self.waiting:
@@ -213,11 +304,12 @@ class Pair:
 
 def test_the_promises_hold_after_every_step(seed, open_store, warned):
     pair = Pair(seed, open_store)
-    print(pair.store.kind, pair.shape, pair.state.__name__, pair.durability, pair.in_run, pair.settings)
+    print(pair.store.kind, pair.store.is_async, pair.shape, pair.state.__name__, pair.durability, pair.settings)
+    print(f"{pair.is_joined=} {pair.has_node=} {pair.hands_back=}")
     try:
         for _ in range(STEPS):
-            print(pair.step())
+            pair.step()
             pair.check()
     finally:
         pair.store.call(pair.saver, "flush")
-    assert not [warning for warning in warned() if "was not compacted" in warning or "measuring" in warning]
+    assert not [warning for warning in warned() if "was not" in warning or "not in its log" in warning]

@@ -9,8 +9,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 
 from compacting_saver import ClearToolResults, CompactingSaver
-from compacting_saver.core.tokens import estimate
-from compacting_saver.storage import search
+from compacting_saver.plan.tokens import estimate
+from compacting_saver.recall import search
 
 from .support import CONFIG, SMALL, Model, agent, call, chat, compacted, filler, loaded, result, transcript, user
 

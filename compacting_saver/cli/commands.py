@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from tqdm import tqdm
 
 from .. import CompactingSaver, Compaction, Status
-from ..core.messages import as_message, full_text_of, role_of
+from ..plan.messages import as_message, full_text_of, role_of
 from .interrupts import uninterrupted
 from .stores import KEY_VARIABLE, Database, opened
 from .terminal import UserError, indented, json_line, one_line, row

@@ -10,11 +10,10 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 
+from ..adapter.codec import keeping_unknown_types, strict_serializer
 from ..extras import require
-from ..storage.internals import serializer_that_keeps_unknown_types
 from .terminal import UserError
 
 KEY_VARIABLE = "LANGGRAPH_AES_KEY"
@@ -60,7 +59,8 @@ def opened(store: str, writable: bool) -> Iterator[Database]:
         )
     with opening as database:
         # The application's own classes are not here, and a store is no place to import code from.
-        serde = serializer_that_keeps_unknown_types() if writable else JsonPlusSerializer(allowed_msgpack_modules=None)
+        serde = strict_serializer()
+        serde = keeping_unknown_types(serde) if writable else serde
         database.saver.serde = serde
         # A key that happens to be set must not encrypt what an application without one will read.
         if os.environ.get(KEY_VARIABLE) and database.value(

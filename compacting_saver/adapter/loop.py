@@ -1,0 +1,222 @@
+"""LangGraph's run loop, reached through the frame that calls `get_tuple`. Only that one loop object is changed."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from types import FrameType
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.channels import BaseChannel
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.types import Command
+
+from .channels import SNAPSHOT_NOW, Channel, is_delta
+from .names import CHECKPOINTER, DELTA_COUNTERS, READ, READ_STATE, SEND, START
+
+_RUNS = ("__enter__", "__aenter__")
+_UPDATES = ("perform_superstep", "aperform_superstep")
+_READS = ("get_state", "aget_state")
+_BEFORE_LOADING = ("input", "config", "checkpoint_config", "specs", "stream", "checkpointer_get_next_version")
+_WHILE_RUNNING = ("tasks", "channels", "checkpoint", "checkpoint_metadata", "checkpoint_ns", "step", "status")
+_HOOK = re.compile(r"\.(before|after)_(model|agent)$|^(pre|post)_model_hook$")
+_MODEL = re.compile(r"(^|_)(model|llm|agent|assistant|chatbot)$")
+
+
+class Caller(NamedTuple):
+    """Who is loading a checkpoint."""
+
+    channel: Channel | None = None
+    """The graph's own, which knows its reducer."""
+    incoming: Any = None
+    """What it is about to write before any node runs."""
+    loop: "Loop | None" = None
+    goes_on: bool = False
+    """It is a run or an update, and will save a checkpoint that follows from this one."""
+
+
+def find_caller(name: str) -> Caller:
+    """LangGraph tells a saver nothing of the graph, so this looks up the stack. Call it before any `await`."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(24):
+        if frame is None or frame.f_globals.get("__name__", "").startswith("langgraph.pregel"):
+            break
+        frame = frame.f_back
+    if frame is None or (function := frame.f_code.co_name) not in (*_RUNS, *_UPDATES, *_READS):
+        return Caller()
+    variables = frame.f_locals
+    owner = variables.get("self")
+    channels = getattr(owner, "specs" if function in _RUNS else "channels", None)
+    channel = channels.get(name) if isinstance(channels, Mapping) else None
+    channel = channel if isinstance(channel, BaseChannel) else None
+    if function in _UPDATES:
+        return Caller(channel, [update[0] for update in variables.get("updates") or ()], goes_on=True)
+    if function in _READS:
+        return Caller(channel)
+    loop, given = Loop(owner) if Loop.fits(owner) else None, getattr(owner, "input", None)
+    # A joined run sees any other input at its first step.
+    return Caller(channel, [given.update] if isinstance(given, Command) else None if loop else [given], loop, True)
+
+
+class Loop:
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self.is_async = isinstance(loop.stack, AsyncExitStack)
+
+    @staticmethod
+    def fits(loop: Any) -> bool:
+        stack = getattr(loop, "stack", None)
+        method = "amatch_cached_writes" if isinstance(stack, AsyncExitStack) else "match_cached_writes"
+        has_all = all(hasattr(loop, name) for name in (method, *_BEFORE_LOADING))
+        return has_all and isinstance(stack, ExitStack | AsyncExitStack) and hasattr(loop, "__dict__")
+
+    def join(self, key: str, run: object, step: Callable[[], Any], end: Callable[[BaseException | None], Any]) -> None:
+        """Have `step` called before each step's tasks run, and `end` after the last save. Both async, or neither.
+
+        The run's saves, and its tasks, will have `run` under `key` in their config.
+        """
+        loop, method = self._loop, "amatch_cached_writes" if self.is_async else "match_cached_writes"
+        match = getattr(loop, method)
+        loop.checkpoint_config = {
+            **loop.checkpoint_config,
+            "configurable": {**loop.checkpoint_config["configurable"], key: run},
+        }
+
+        def before_tasks() -> Any:
+            step()
+            return match()
+
+        async def abefore_tasks() -> Any:
+            await step()
+            return await match()
+
+        def leave(_kind: object, error: BaseException | None, _traceback: object) -> Any:
+            try:
+                return end(error)
+            finally:
+                vars(loop).pop(method, None)
+
+        async def aleave(kind: object, error: BaseException | None, traceback: object) -> None:
+            ending: Awaitable[None] = leave(kind, error, traceback)
+            await ending
+
+        setattr(loop, method, abefore_tasks if self.is_async else before_tasks)
+        # Pushed before anything of LangGraph's, so it unwinds last.
+        if self.is_async:
+            loop.stack.push_async_exit(aleave)
+        else:
+            loop.stack.push(leave)
+
+    @property
+    def is_as_expected(self) -> bool:
+        """Checked at the first step, since most of a loop's attributes are only set once it has loaded."""
+        if not all(hasattr(self._loop, name) for name in _WHILE_RUNNING) or not isinstance(self._loop.channels, dict):
+            return False
+        tasks = self._loop.tasks.values()
+        return all(dataclasses.is_dataclass(task) and SEND in _configurable(task) for task in tasks)
+
+    @property
+    def step(self) -> int:
+        return int(self._loop.step)
+
+    @property
+    def checkpoint_id(self) -> str:
+        return str(self._loop.checkpoint["id"])
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self._loop.status == "done")
+
+    @property
+    def channels(self) -> Mapping[str, Channel]:
+        channels: Mapping[str, Channel] = self._loop.channels
+        return channels
+
+    @property
+    def input(self) -> Any:
+        """What this step writes, if it is the one that takes the run's input in."""
+        return next((task.input for task in self._loop.tasks.values() if task.name == START), None)
+
+    @property
+    def may_redact(self) -> bool:
+        """This step runs a middleware's hook, or a subgraph that may have some."""
+        return any(_HOOK.search(task.name) or task.subgraphs for task in self._loop.tasks.values())
+
+    @property
+    def calls_model(self) -> bool:
+        """By the node's name, so it may be missed."""
+        return not self.may_redact and any(_MODEL.search(task.name) for task in self._loop.tasks.values())
+
+    def replace(self, name: str, value: Any) -> None:
+        """Give a channel another value, which the next checkpoint will store."""
+        loop = self._loop
+        loop.channels[name] = loop.channels[name].from_checkpoint(value)
+        versions = loop.checkpoint["channel_versions"]
+        if name in versions:
+            loop.checkpoint["channel_versions"] = {
+                **versions,
+                name: loop.checkpointer_get_next_version(versions[name], None),
+            }
+        self.snapshot(name)
+
+    def snapshot(self, name: str) -> None:
+        """Have the next checkpoint hold a delta channel's value, so that no load replays the writes before it."""
+        if is_delta(self._loop.channels.get(name)):
+            metadata = self._loop.checkpoint_metadata
+            counters = {**(metadata.get(DELTA_COUNTERS) or {}), name: SNAPSHOT_NOW}
+            self._loop.checkpoint_metadata = {**metadata, DELTA_COUNTERS: counters}
+
+    def intercept(
+        self,
+        key: str,
+        run: object,
+        read: Callable[[Any, bool], Any] | None,
+        write: Callable[[Sequence[tuple[str, Any]]], Sequence[tuple[str, Any]]],
+    ) -> None:
+        """Pass what each new task is given through `read`, and what it writes through `write`.
+
+        `read` is also told whether the task is a subgraph. The task's router reads its writes, as `write` left them.
+        """
+        for task in list(self._loop.tasks.values()):
+            config = _configurable(task)
+            if config.get(f"{key}.task") == task.id:
+                continue
+            config[key], config[f"{key}.task"] = run, task.id
+            config[SEND] = _after(write, config[SEND])
+            if read and task.name != START:
+                object.__setattr__(task, "input", read(task.input, bool(task.subgraphs)))
+                if state := config.get(READ_STATE):
+                    config[READ_STATE] = _after(state, lambda value: read(value, False))
+
+    def announce(self, event: object, source: "Loop") -> None:
+        stream = self._loop.stream
+        if stream is not None and "custom" in stream.modes:
+            stream((source._loop.checkpoint_ns, "custom", event))
+
+
+def _after(first: Callable[..., Any], then: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda *arguments: then(first(*arguments))
+
+
+def _configurable(task: Any) -> dict[str, Any]:
+    configurable: dict[str, Any] = (getattr(task, "config", None) or {}).get("configurable", {})
+    return configurable
+
+
+def live_channels(config: RunnableConfig) -> Mapping[str, Channel]:
+    """The channels of the graph whose task has this config. To a subgraph, those are its parent's."""
+    arguments: Sequence[Any] = getattr(config.get("configurable", {}).get(READ), "args", ())
+    return arguments[1] if len(arguments) > 1 and isinstance(arguments[1], Mapping) else {}
+
+
+def savers_of(config: RunnableConfig) -> list[BaseCheckpointSaver[Any]]:
+    """The checkpointer of the run whose task has this config, and all that it wraps."""
+    found: list[BaseCheckpointSaver[Any]] = []
+    unvisited = [config.get("configurable", {}).get(CHECKPOINTER)]
+    while unvisited:
+        if isinstance(saver := unvisited.pop(), BaseCheckpointSaver) and not any(saver is each for each in found):
+            found.append(saver)
+            unvisited += vars(saver).values()
+    return found

@@ -1,0 +1,159 @@
+"""The inner saver as blocking calls, whether it is sync or async.
+
+Every operation of this library is written once, as blocking code over a `Store`. An async caller first tries it on the
+event loop, where most need no I/O. One that does raises `WouldBlock`, and is run again on a worker thread, whose store
+hands each call back to the loop.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.memory import InMemorySaver
+
+from . import codec
+from .listing import rows_of
+
+T = TypeVar("T")
+
+
+class WouldBlock(BaseException):
+    """Not an `Exception`, so that it passes the handlers which keep our faults from failing a turn."""
+
+
+class LoopStopped(Exception):
+    """The event loop ended before the call did, as happens between two calls of `asyncio.run`."""
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def on_loop(
+    loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T], check: Callable[[], None] | None = None
+) -> T:
+    """Run `call` on another thread's loop, and wait. `check` may raise to give up."""
+    try:
+        future = asyncio.run_coroutine_threadsafe(call, loop)
+    except RuntimeError as closed:
+        call.close()
+        raise LoopStopped from closed
+    try:
+        while not future.done() and loop.is_running():
+            with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+                future.exception(timeout=0.05)
+            if check and not future.done():
+                check()
+        if future.cancelled() or not future.done():
+            raise LoopStopped
+        return future.result()
+    except RuntimeError as error:
+        if "shutdown" in str(error):  # the loop's executor, which `asyncio.run` closes before the loop
+            raise LoopStopped from error
+        raise
+    finally:
+        if not loop.is_closed():
+            future.cancel()
+
+
+def address(thread_id: str, namespace: str = "", checkpoint_id: str | None = None) -> RunnableConfig:
+    named = {"checkpoint_id": checkpoint_id} if checkpoint_id else {}
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, **named}}
+
+
+def implements(saver: BaseCheckpointSaver[Any], method: str) -> bool:
+    """Whether the saver has a method of its own, or only the base class's, which raises."""
+    own = getattr(saver, method, None)
+    return own is not None and getattr(own, "__func__", own) is not getattr(BaseCheckpointSaver, method, None)
+
+
+def takes_task_path(put_writes: Callable[..., Any]) -> bool:
+    """LangGraph's own test. A saver that fails it is given no path."""
+    return "task_path" in inspect.signature(put_writes).parameters
+
+
+def has_time_to_live(saver: BaseCheckpointSaver[Any]) -> bool:
+    """As the savers for Valkey and MongoDB, DynamoDB and Redis name it."""
+    redis = getattr(saver, "ttl_config", None) or {}
+    given = (getattr(saver, "ttl", None), getattr(saver, "ttl_seconds", None), redis.get("default_ttl"))
+    return any(ttl and ttl != -1 for ttl in given)
+
+
+class Store:
+    def __init__(self, saver: BaseCheckpointSaver[Any], loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self.saver, self.loop = saver, loop
+
+    def will_block(self) -> None:
+        """To be called before anything slow, and before any change that may not be made twice."""
+        if self.loop and running_loop() is self.loop:
+            raise WouldBlock
+
+    @property
+    def needed_loop(self) -> asyncio.AbstractEventLoop | None:
+        """The async methods of InMemorySaver are its sync ones, so there is nothing to hand back."""
+        return None if type(self.saver) is InMemorySaver else self.loop
+
+    def verbatim(self) -> "Store":
+        return Store(codec.verbatim(self.saver), self.loop)
+
+    def _call(self, saver: BaseCheckpointSaver[Any], method: str, *args: Any, **kwargs: Any) -> Any:
+        self.will_block()
+        if (loop := self.needed_loop) and loop.is_running():
+            with contextlib.suppress(LoopStopped):
+                return on_loop(loop, getattr(saver, f"a{method}")(*args, **kwargs))
+        return getattr(saver, method)(*args, **kwargs)
+
+    def can(self, method: str) -> bool:
+        return implements(self.saver, f"a{method}" if self.loop else method)
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self.saver, method, *args, **kwargs)
+
+    def get(self, config: RunnableConfig) -> CheckpointTuple | None:
+        saved: CheckpointTuple | None = self._call(codec.reader(self.saver), "get_tuple", config)
+        return saved
+
+    def everything_in(self, thread_id: str) -> list[CheckpointTuple]:
+        """The checkpoints of every namespace, on a saver that can list more than one."""
+        config: RunnableConfig = {"configurable": {"thread_id": thread_id}}
+
+        async def collect() -> list[CheckpointTuple]:
+            return [saved async for saved in self.saver.alist(config)]
+
+        self.will_block()
+        loop = self.needed_loop
+        return rows_of(lambda: on_loop(loop, collect()) if loop and loop.is_running() else [*self.saver.list(config)])
+
+    def put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, versions: ChannelVersions
+    ) -> None:
+        self.call("put", config, checkpoint, metadata, versions)
+
+    def write(self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str = "") -> None:
+        """Attach values to a checkpoint. Of two writes with one `task_id`, savers keep the first."""
+        takes_path = path and takes_task_path(self.saver.aput_writes if self.needed_loop else self.saver.put_writes)
+        self.call("put_writes", config, writes, task_id, **({"task_path": path} if takes_path else {}))
+
+    def delta_history(self, config: RunnableConfig, channel: str) -> Any:
+        reader = codec.reader(self.saver)
+        return self._call(reader, "get_delta_channel_history", config=config, channels=[channel])[channel]
+
+    def transcript(self, config: RunnableConfig, ref: Any) -> list[Any]:
+        return [entry.value for entry in self.call("get_transcript", config=config, ref=ref).entries]
+
+    def next_version(self, current: Any = None) -> Any:
+        return self.saver.get_next_version(current, None)

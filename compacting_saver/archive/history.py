@@ -1,0 +1,165 @@
+"""Puts the originals back in the place of a list's stand-ins."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from ..plan.fold import Fold
+from ..plan.messages import Item, has_unique_ids, id_of, leading_systems, text_of
+from ..plan.providers import rebound
+from ..plan.standins import Name, reference_of, without_name
+from .parts import Archive, ArchiveError, Part
+
+Entry: TypeAlias = tuple[int | None, Item]
+"""A message, with its index if it is in the list, and None if it is archived."""
+
+
+class Summary(NamedTuple):
+    at: int
+    name: Name
+    item: Item
+
+    def text(self, prefix: str) -> str:
+        return without_name(text_of(self.item)).removeprefix(prefix).strip()
+
+
+def summary_of(items: Sequence[Item], archive: Archive) -> Summary | None:
+    """The summary in its proper place, right after the system prompt."""
+    at = leading_systems(items)
+    name = archive.name_of(items[at]) if at < len(items) else None
+    return Summary(at, name, items[at]) if name and not name.note else None
+
+
+def summaries(items: Sequence[Item], archive: Archive) -> list[Summary]:
+    """Wherever they are. Of those named in their text only the first counts; the rest are quotes."""
+    found: list[Summary] = []
+    for i, item in enumerate(items):
+        if (name := archive.name_of(item)) and not name.note and (id_of(item) or not found):
+            found.append(Summary(i, name, item))
+    return found
+
+
+def is_note(item: Item, archive: Archive) -> bool:
+    name = archive.name_of(item)
+    return bool(name and name.note)
+
+
+def is_tidy(items: Sequence[Item], archive: Archive, new: Sequence[Item] | None = None) -> bool:
+    """The list has no summary out of place, and no message that its summary stands for. Only `new` ones are checked.
+
+    Reducers merge by id, so a message that is written again after it was archived lands at the end.
+    """
+    new, summary = items if new is None else new, summary_of(items, archive)
+    strays = [
+        each for each in summaries(new, archive) if not summary or (each.item is not summary.item and id_of(each.item))
+    ]
+    return not strays and not (summary and archive.lineage(summary.name).holds_any(summary.name, new))
+
+
+def original(item: Item, archive: Archive, missing: list[str] | None = None) -> Item:
+    """The message as it was before a placeholder took its place, or it was unbound from its provider."""
+    reference = reference_of(item)
+    if reference and archive.vouches_for(reference[0], reference[0][:4]):
+        item = next((part.messages[reference[1]] for part in archive.chain(reference[0], missing)), item)
+    return rebound(item)
+
+
+def backwards(
+    items: Sequence[Item], archive: Archive, until: str | None = None, missing: list[str] | None = None
+) -> Iterator[Entry]:
+    """The list with its first summary unfolded, newest first, reading the archive no further than it is consumed.
+
+    Placeholders stay, and notes go. With `until`, the part of that key and all before it are left out.
+    """
+    summary = next(iter(summaries(items, archive)), None)
+    entries: list[Entry] = [(i, item) for i, item in enumerate(items) if not is_note(item, archive)]
+    at = summary.at if summary else -1
+    lead, later = [e for e in entries if (e[0] or 0) < at], [e for e in entries if (e[0] or 0) > at]
+    revised: dict[str | None, Item] = {}
+    for part in archive.chain(summary.name.key if summary and summary.name.key != until else None, missing):
+        older = _filled(part, lead, later, revised)
+        revised = {id_of(item): item for item in part.revised} | revised
+        yield from reversed(later)
+        later = older
+        if part.previous == until:
+            break
+    yield from reversed(later)
+    yield from reversed(lead)
+
+
+def _filled(part: Part, lead: list[Entry], later: list[Entry], revised: dict[str | None, Item]) -> list[Entry]:
+    """A part's span, with the messages that stayed in the list moved back into it, out of `lead` and `later`."""
+    span: list[Entry] = [(None, revised.get(id_of(item), item) if revised else item) for item in part.messages]
+    removed, moved = 0, sum(len(hole) > 2 for hole in part.holes)
+    for position, identity, *is_in_front in part.holes:
+        among = lead if is_in_front else later
+        start = max(0, len(lead) - moved) if is_in_front and identity is None else 0
+        moved -= bool(is_in_front)
+        at = next((i for i in range(start, len(among)) if identity in (None, id_of(among[i][1]))), None)
+        if at is None:
+            removed += 1
+        else:
+            span.insert(position - removed, among.pop(at))
+    return span
+
+
+def whole_history(items: Sequence[Item], archive: Archive, missing: list[str] | None = None) -> list[Item]:
+    """Every original. A message that was written again by id, after it was archived, is in its first place."""
+    found, merges = summaries(items, archive), has_unique_ids(items)
+    history = list(items)
+    for at in [*(summary.at for summary in found[:0:-1]), 0]:
+        history[at:] = [item for _, item in backwards(history[at:], archive, None, missing)][::-1]
+    history = [original(item, archive, missing) for item in history]
+    if found and merges and all(next(archive.chain(each.name.key, []), Part("", [])).by_id for each in found):
+        return [*{id_of(item): item for item in history}.values()]
+    return history
+
+
+def unfolding(items: list[Item], archive: Archive, like: Sequence[Item] = ()) -> Fold:
+    """The fold that gives a tidy list, from its originals; or only from `like`, an earlier state of the same list."""
+    earlier = summary_of(like, archive)
+    entries = [*backwards(items, archive, earlier.name.key if earlier else None)][::-1]
+    stand_ins: dict[str | None, list[Item]] = {}
+    waiting: list[Item] = []
+    for item in like if earlier else ():
+        if archive.name_of(item):
+            waiting.append(item)
+        elif waiting:
+            stand_ins[id_of(item)], waiting = waiting, []
+    before: list[Item] = []
+    sources: list[int | None] = [None] * len(items)
+    for at, item in entries:
+        before += stand_ins.pop(id_of(item), ()) if id_of(item) or len(before) == leading_systems(like) else ()
+        if at is not None:
+            sources[at] = len(before)
+        before.append(original(item, archive))
+    if earlier and not summary_of(before, archive):  # the message that followed it has been removed
+        return unfolding(items, archive)
+    return Fold(before, list(items), sources)
+
+
+class ArchivedPast:
+    """What the planner asks of the archive. A damaged archive must not stop a thread from being compacted."""
+
+    def __init__(self, archive: Archive, summary: Summary | None, prefix: str) -> None:
+        self._archive, self._name = archive, summary and summary.name
+        self.summary = summary.text(prefix) if summary else ""
+
+    def originals(self, items: Sequence[Item]) -> list[Item]:
+        return [original(item, self._archive, missing=[]) for item in items]
+
+    def backlog(self) -> tuple[str, list[Item]]:
+        if self._name and self._name.draft:
+            with contextlib.suppress(ArchiveError):
+                return self._since_last_summary(self._name.key)
+        return self.summary, []
+
+    def _since_last_summary(self, key: str) -> tuple[str, list[Item]]:
+        summary, unread = None, list[Item]()
+        for part in self._archive.chain(key):
+            if (summary := part.summary) is not None:
+                break
+            unread += reversed(part.messages)
+            if (summary := part.before) is not None:
+                break
+        return summary or "", self.originals(unread[::-1])

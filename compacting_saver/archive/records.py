@@ -1,0 +1,188 @@
+"""Records: pending writes that say something of the checkpoint's list, above all "load this list instead".
+
+A record leaves its checkpoint and the thread's head pointer alone, so it cannot cost a turn, and the bare saver ignores
+it. The next run starts from the short list and stores it as its own.
+"""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
+
+from ..adapter.channels import SNAPSHOT_NOW, Channel, Slot, as_snapshot, delta_counters, find_slot, map_lists, read_list
+from ..adapter.names import DEEPAGENTS_EVENT, DELTA_COUNTERS, PREVIOUS, ROOT, TASKS
+from ..adapter.store import Store
+from ..plan.fold import Fold
+from ..plan.messages import Item, field, mark_of
+from ..plan.standins import checksum
+from .folds import Clue
+from .parts import FORMAT, READABLE_FORMATS
+
+CHANNEL = "__compacting_saver__"
+Record = dict[str, Any]
+
+
+class Outline(NamedTuple):
+    """A fold without the messages that it is made of, for a state that keeps them all."""
+
+    marks: list[int]
+    sources: list[int | None]
+    changed: list[list[Any]]
+    """`[index, message]` of each stand-in, and of each reply that is unbound."""
+
+    @classmethod
+    def of(cls, fold: Fold) -> "Outline":
+        pairs = enumerate(zip(fold.after, fold.sources, strict=True))
+        changed = [[j, item] for j, (item, source) in pairs if source is None or item is not fold.before[source]]
+        return cls([*map(mark_of, fold.before)], fold.sources, changed)
+
+    def fold_of(self, items: list[Item]) -> Fold | None:
+        before, changed = items[: len(self.marks)], dict(self.changed)
+        if [*map(mark_of, before)] != self.marks:
+            return None
+        after = [changed[j] if j in changed else before[source or 0] for j, source in enumerate(self.sources)]
+        return Fold(before, after, self.sources)
+
+    @property
+    def clue(self) -> Clue | None:
+        summary, kept = next((item for j, item in self.changed if self.sources[j] is None), None), set(self.sources)
+        evicted = Counter(mark for i, mark in enumerate(self.marks) if i not in kept)
+        return Clue(summary, evicted) if evicted and summary else None
+
+
+@dataclass(frozen=True)
+class Served:
+    """A checkpoint as graphs load it, and what else its records said."""
+
+    saved: CheckpointTuple
+    overhead: int | None = None
+    """The tokens that requests carried beside the list, if a record changed it."""
+    outline: Outline | None = None
+    checks: Sequence[str] = ()
+    is_replaced: bool = False
+    has_erasure: bool = False
+
+
+def served(saved: CheckpointTuple, name: str) -> Served:
+    """A record that cannot be used is skipped, which is always safe: the checkpoint under it is whole."""
+    writes = saved.pending_writes or []
+    if not any(write[1] == CHANNEL for write in writes):
+        return Served(saved)
+    # Another channel's records are for the saver that wraps this one.
+    others = [
+        w
+        for w in writes
+        if w[1] != CHANNEL or (isinstance(w[2], dict) and w[2]["channel"] not in (name, PREVIOUS, ROOT))
+    ]
+    own = [w[2] for w in writes if not any(w is other for other in others) and isinstance(w[2], dict)]
+    here = saved.checkpoint["id"]  # some savers also return the writes of earlier checkpoints
+    own = [record for record in own if record["format"] in READABLE_FORMATS and record.get("checkpoint", here) == here]
+    saved, applied_ones = saved._replace(pending_writes=others), []
+    by_base = {record["base"]: record for record in reversed(own) if "values" in record}
+    while True:
+        versions = saved.checkpoint["channel_versions"]
+        record = next((each for each in by_base.values() if versions.get(each["channel"]) == each["base"]), None)
+        if record is None:
+            break
+        saved = applied(saved, record)
+        applied_ones.append(by_base.pop(record["base"]))
+    outlines = sorted((record for record in own if "outline" in record), key=lambda record: record["time"])
+    return Served(
+        saved,
+        next((record["overhead"] for record in reversed([*applied_ones, *outlines])), None),
+        Outline(*outlines[-1]["outline"]) if outlines else None,
+        [record["check"] for record in own if "check" in record],
+        bool(applied_ones),
+        any(record.get("erases") for record in applied_ones),
+    )
+
+
+def applied(saved: CheckpointTuple, record: Record) -> CheckpointTuple:
+    checkpoint, metadata = saved.checkpoint.copy(), saved.metadata
+    old, minted = checkpoint["channel_versions"], record["versions"]
+    checkpoint["channel_values"] = checkpoint["channel_values"] | record["values"]
+    checkpoint["channel_versions"] = old | minted
+    # Whoever had seen the old version has seen the new one, or nodes and breakpoints would fire again.
+    checkpoint["versions_seen"] = {
+        node: seen | {channel: new for channel, new in minted.items() if seen.get(channel) == old[channel]}
+        for node, seen in checkpoint["versions_seen"].items()
+    }
+    if record["is_delta"]:
+        # With its counters raised, LangGraph stores a snapshot at the next step, and never replays past it.
+        channel = record["channel"]
+        checkpoint["channel_values"][channel] = as_snapshot(record["values"][channel])
+        counters = delta_counters(metadata) | {channel: SNAPSHOT_NOW}
+        metadata = cast(CheckpointMetadata, {**metadata, DELTA_COUNTERS: counters})
+    return saved._replace(checkpoint=checkpoint, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Head:
+    """A checkpoint together with the list that a run would load from it."""
+
+    served: Served
+    slot: Slot
+    items: list[Item]
+    is_exact: bool
+    """False for a delta channel's list that was rebuilt without its reducer, and that no run has vouched for."""
+
+    @classmethod
+    def read(cls, store: Store, config: RunnableConfig, name: str, channel: Channel | None) -> "Head | None":
+        stored = store.get(config)
+        return cls.of(store, served(stored, name), name, channel) if stored else None
+
+    @classmethod
+    def of(cls, store: Store, found: Served, name: str, channel: Channel | None) -> "Head | None":
+        """None if the checkpoint has no message list."""
+        slot = find_slot(found.saved.checkpoint, name)
+        if slot is None:
+            return None
+        items = read_list(store, found.saved, slot, channel)
+        is_guess = slot.is_delta and slot.items is None and channel is None
+        return cls(found, slot, items, not is_guess or check_of(items) in found.checks)
+
+    @property
+    def saved(self) -> CheckpointTuple:
+        return self.served.saved
+
+    @property
+    def version(self) -> tuple[str, Any]:
+        """Changes whenever the list does."""
+        return self.saved.checkpoint["id"], self.saved.checkpoint["channel_versions"][self.slot.channel]
+
+    def record(self, store: Store, name: str, items: list[Item], sends: Any = None) -> Record:
+        """What makes this checkpoint load with `items`, and with `sends` as its pending tasks if they are given."""
+        old, versions = self.saved.checkpoint["channel_values"], self.saved.checkpoint["channel_versions"]
+        channel = self.slot.channel
+        values = {channel: map_lists(old[PREVIOUS], name, lambda _: items) if channel == PREVIOUS else items}
+        if old.get(DEEPAGENTS_EVENT):
+            values[DEEPAGENTS_EVENT] = None
+        if sends:
+            values[TASKS] = sends
+        # Under its old version, Postgres would read a channel's old value back.
+        minted = {each: store.next_version(versions[each]) for each in values}
+        is_delta, base = self.slot.is_delta, versions[channel]
+        return {"channel": channel, "base": base, "values": values, "versions": minted, "is_delta": is_delta}
+
+
+def check_of(items: Sequence[Item]) -> str:
+    """Lets a reader without the graph's reducer tell whether merging by id gives the same list."""
+    extras = ("artifact", "additional_kwargs")
+    return checksum([(mark_of(item), *(field(item, name) or None for name in extras)) for item in items], length=16)
+
+
+def outline_record(channel: str, outline: Outline) -> Record:
+    return {"channel": channel, "outline": list(outline), "time": time.time()}
+
+
+def write_record(store: Store, config: RunnableConfig, record: Record, overhead: int = 0) -> None:
+    """Processes that race to replace one version of a list use one task id, so the first record stands."""
+    checkpoint_id = config["configurable"]["checkpoint_id"]
+    race = f"{CHANNEL}/{checkpoint_id}/{record['channel']}/{record.get('base', uuid.uuid4())}"
+    record = {"format": FORMAT, "checkpoint": checkpoint_id, "overhead": overhead, **record}
+    store.write(config, [(CHANNEL, record)], str(uuid.uuid5(uuid.NAMESPACE_URL, race)))

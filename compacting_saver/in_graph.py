@@ -1,0 +1,127 @@
+"""What users put inside a graph: the node that compacts the state itself, and the recall tool."""
+
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.config import get_stream_writer
+
+from .adapter.channels import list_channel, live_list, overwriting
+from .adapter.loop import live_channels, savers_of
+from .adapter.names import DEEPAGENTS_EVENT, PREVIOUS, ROOT
+from .checkpointer import Checkpointer
+from .plan.messages import Item
+from .plan.standins import name_of, reference_of
+from .recall import tool
+from .reports import as_dict
+from .run.engine import Engine, Scope
+from .run.run import run_in
+from .run.shorten import Occasion, shorten
+from .run.view import View
+
+
+def scope_of_task(engine: Engine, config: RunnableConfig, is_async: bool) -> Scope:
+    """That of the graph which a node or a tool runs in. Its namespace is the task's, less one level."""
+    scope = Scope(engine, config, is_async)
+    run = run_in(engine, config, any_namespace=True)
+    return scope.within(run.scope.namespace if run else scope.namespace.rpartition("|")[0])
+
+
+def _engine_of_run(config: RunnableConfig, own: Engine | None, what: str) -> Engine:
+    """The run's own copy of `own`, which has the graph's allowlist; or, without `own`, the run's outermost."""
+    if config.get("configurable", {}).get("thread_id") is None:
+        raise ValueError(f"{what} needs a thread; compile its graph with the saver, and give it a thread_id")
+    engines = [saver._engine for saver in savers_of(config) if isinstance(saver, Checkpointer)]
+    if own is None:
+        engines.sort(key=lambda engine: engine.settings.channel != "messages")
+    for engine in engines:
+        if own is None or engine.shared is own.shared:
+            return engine
+    if own and not live_channels(config):  # called from outside any run
+        return own
+    cure = "compile the graph with that very saver, or use compacting_saver.recall_tool(), which finds the run's own"
+    if own is None:
+        raise ValueError(f"{what} needs a run whose checkpointer is a CompactingSaver")
+    raise ValueError(f"{what} belongs to a CompactingSaver that is not this run's checkpointer; {cure}")
+
+
+def compaction_node(engine: Engine) -> Runnable[Any, Any]:
+    def compact(_: Any, config: RunnableConfig) -> Any:
+        return compact_state(engine, config)
+
+    async def acompact(_: Any, config: RunnableConfig) -> Any:
+        return await acompact_state(engine, config)
+
+    return RunnableLambda(compact, acompact, name="compact")
+
+
+def compact_state(engine: Engine, config: RunnableConfig) -> Any:
+    """The update that shortens the running graph's list, or None."""
+    return _update(scope_of_task(_engine_of_run(config, engine, "this step"), config, is_async=False))
+
+
+async def acompact_state(engine: Engine, config: RunnableConfig) -> Any:
+    scope = scope_of_task(_engine_of_run(config, engine, "this step"), config, is_async=True)
+    return await engine.attempt(partial(_update, scope), may_wait=True)
+
+
+def _update(scope: Scope) -> Any:
+    channels, run = live_channels(scope.config), run_in(scope.engine, scope.config, any_namespace=True)
+    name = list_channel(channels, scope.settings.channel)
+    if name is None or name == PREVIOUS:
+        message = "Thread %r is not compacted by this node: the graph has no channel %r. Pass channel=."
+        scope.reporter.warn_once("channel", message, scope.thread.id, scope.settings.channel)
+        return None
+    scope.state.has_node = True
+    items = run.shorten_state() if run else _shortened(scope, live_list(channels, scope.settings.channel))
+    value = overwriting(channels[name], items) if items else None
+    if value is None or name == ROOT:
+        return value
+    return {name: value, DEEPAGENTS_EVENT: None} if DEEPAGENTS_EVENT in channels else {name: value}
+
+
+def _shortened(scope: Scope, items: list[Item]) -> list[Item] | None:
+    """In a run that could not be joined. A state that must keep the originals has no place for a summary."""
+    view, loaded = View(scope, saves_at_once=True), scope.state.loaded
+    if scope.settings.full_state:
+        return None
+    with scope.harmless():
+        is_changed = view.follow(items)
+        view.remember(loaded.outline, loaded.clue)
+        shorten(view, Occasion(running=True), may_go_on=scope.settings.background)
+        for report in view.reports:
+            get_stream_writer()({"type": "compaction", **as_dict(report)})
+        return view.short if is_changed or view.steps else None
+    return None
+
+
+def recall_tool() -> BaseTool:
+    """A tool with which an agent searches its own thread. It finds the saver of whichever run calls it."""
+    return make_recall_tool(None)
+
+
+def make_recall_tool(own: Engine | None) -> BaseTool:
+    def recall(query: str, config: RunnableConfig, page: int = 1) -> str:
+        return _recalled(scope_of_task(_engine_of_run(config, own, "the recall tool"), config, False), query, page)
+
+    async def arecall(query: str, config: RunnableConfig, page: int = 1) -> str:
+        scope = scope_of_task(_engine_of_run(config, own, "the recall tool"), config, True)
+        return await scope.engine.off_loop(partial(_recalled, scope, query, page))
+
+    return StructuredTool.from_function(recall, arecall, name=tool.NAME, description=tool.DESCRIPTION)
+
+
+def _recalled(scope: Scope, query: str, page: int) -> str:
+    """From the run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
+    items, run = (
+        live_list(live_channels(scope.config), scope.settings.channel),
+        run_in(scope.engine, scope.config, True),
+    )
+    is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(run and run.view.steps)
+    if not items or (scope.namespace and not is_compacted):
+        head = scope.within("").head()
+        items = head.items if head and head.is_exact else items
+    searcher, counter = scope.engine.shared.searcher, scope.settings.policy.counter
+    shown = run.view.short if run else items
+    return tool.Answer(query, page, counter.text, scope.limits).of(items, shown, scope.archive(), searcher)

@@ -1,1 +1,0 @@
-"""When compaction happens, and on which thread."""

@@ -1,0 +1,130 @@
+"""Where a list can be cut so that what remains is a request that providers accept."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from .limits import Size
+from .messages import Item, calls_of, role_of
+from .providers import ids_answered, ids_given
+
+
+class Cut(NamedTuple):
+    """The messages before `end` leave the list, except those that are `held`."""
+
+    end: int
+    held: frozenset[int]
+
+    def kept(self, length: int) -> list[int]:
+        return [*sorted(self.held), *range(self.end, length)]
+
+    @property
+    def evicted(self) -> list[int]:
+        return [i for i in range(self.end) if i not in self.held]
+
+
+def groups_of(items: Sequence[Item]) -> list[range]:
+    """The runs of messages that stay or go together: a call and its results, and blocks that answer one another."""
+    starts: list[int] = []
+    given: dict[str, int] = {}
+    for i, item in enumerate(items):
+        # A result belongs to the call before it. Real logs reuse call ids, so the ids of results are not consulted.
+        if role_of(item) != "tool" or i == 0:
+            starts.append(i)
+        given |= dict.fromkeys(ids_given(item), i)
+        earliest = min((given.get(identity, i) for identity in ids_answered(item)), default=i)
+        while starts[-1] > earliest:
+            starts.pop()
+    return [range(a, b) for a, b in pairwise([*starts, len(items)])]
+
+
+def request_in(items: Sequence[Item], running: bool) -> range:
+    """The request being worked on: the newest human messages that came together. Empty once it has its answer."""
+    if not running and items and role_of(items[-1]) == "assistant" and not calls_of(items[-1]):
+        return range(len(items), len(items))
+    asked = [group.start for group in groups_of(items) if role_of(items[group.start]) == "user"]
+    if not asked:
+        return range(0)
+    start = asked[-1]
+    for i in reversed(range(start)):
+        if role_of(items[i]) not in ("user", "system"):
+            break
+        start = i if role_of(items[i]) == "user" else start
+    return range(start, asked[-1] + 1)
+
+
+def is_waiting(items: Sequence[Item]) -> bool:
+    """The newest reply has a tool call without a result."""
+    reply = next((i for i in reversed(range(len(items))) if role_of(items[i]) != "tool"), None)
+    return reply is not None and len(calls_of(items[reply])) >= len(items) - reply
+
+
+def acknowledged(roles: Sequence[str], cut: Cut, noted: Collection[int]) -> list[int]:
+    """The human messages that would lose the reply before them. Those that are `noted` follow one of ours."""
+    first = next(([i] for i in range(cut.end, len(roles)) if roles[i] != "system"), [])
+    spoken = [*(i for i in sorted(cut.held) if roles[i] != "system"), *first]
+    gaps = [(a, b) for a, b in pairwise([-1, *spoken]) if a < 0 or b in noted or "assistant" in roles[a + 1 : b]]
+    return [b for a, b in gaps if roles[b] == "user" and (a < 0 or roles[a] != "assistant")]
+
+
+class Layout:
+    """The messages after the system prompt and the summary, as groups that stay or go together."""
+
+    def __init__(
+        self,
+        items: Sequence[Item],
+        sizes: list[int],
+        noted: Collection[int],
+        pinned: set[int],
+        request: Sequence[int],
+        untouched: int,
+    ) -> None:
+        """The last `untouched` messages stay, whatever else does."""
+        self.items, self.sizes, self._noted, self.request = items, sizes, noted, frozenset(request)
+        self.roles = [role_of(item) for item in items]
+        self.groups = groups_of(items)
+        self.pinned = frozenset(i for group in self.groups if not pinned.isdisjoint(group) for i in group)
+        self._held = self.pinned.union(*(group for group in self.groups if group.start in self.request))
+        replies = [group for group in self.groups if self.roles[group.start] == "assistant"]
+        waiting = [group.start for group in replies[-1:] if is_waiting(items[group.start : group.stop])]
+        last = len(items) - max(1, untouched)
+        self.newest = min([*waiting, max((group.start for group in self.groups if group.start <= last), default=0)])
+        """Where the shortest tail begins."""
+
+    def cut_at(self, end: int) -> Cut:
+        held = {i for i in self._held if i < end}
+        # Gemini takes a call only after a user turn or a result, so two replies never close up.
+        for a, b in pairwise([*sorted(i for i in held if self.roles[i] != "system"), end]):
+            if b < len(self.items) and self.roles[a] == self.roles[b] == "assistant":
+                asked = [group for group in self.groups if a < group.start < b and self.roles[group.start] == "user"]
+                held.update(*asked[-1:])
+        return Cut(end, frozenset(held))
+
+    def remaining(self, cut: Cut, note_tokens: int) -> Size:
+        kept = cut.kept(len(self.items))
+        notes = len(acknowledged(self.roles, cut, self._noted))
+        return Size(len(kept) + notes, sum(self.sizes[i] for i in kept) + notes * note_tokens)
+
+    def keeping(self, keep: Size) -> int:
+        """Where the tail that `keep` asks for begins. A count reaches back to a group's call; tokens never do."""
+        total = len(self.items)
+        ends = [group.start for group in self.groups if group.start <= self.newest]
+        tail_tokens = [*accumulate(reversed(self.sizes), initial=0)]
+        by_count = max((end for end in ends if total - end >= keep.messages), default=0) if keep.messages else 0
+        by_tokens = next((e for e in ends if tail_tokens[total - e] <= keep.tokens), self.newest) if keep.tokens else 0
+        return max(by_count, by_tokens)
+
+    def choose(self, keep: Size, fits: Callable[[Cut], bool]) -> Cut | None:
+        """The cut that keeps the most, up to `keep`, and fits. None if even the shortest tail is too much."""
+        if not fits(self.cut_at(self.newest)):
+            return None
+        earliest = self.keeping(keep)
+        ends = [group.start for group in self.groups if earliest <= group.start <= self.newest]
+        first = bisect_left(ends, True, key=lambda end: fits(self.cut_at(end)))
+        return self.cut_at(ends[first] if first < len(ends) else self.newest)
+
+    def from_human(self, cut: Cut) -> Cut:
+        """The same cut or a later one, whose tail opens with a human message if it holds one."""
+        starts = (group.start for group in self.groups if cut.end <= group.start <= self.newest)
+        return self.cut_at(next((i for i in starts if self.roles[i] == "user"), cut.end))

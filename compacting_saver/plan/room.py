@@ -1,0 +1,127 @@
+"""How the room under the trigger is shared between the summary, the tail and the turns to come."""
+
+from functools import partial
+
+from .cut import Cut, Layout, is_waiting
+from .goal import Goal
+from .limits import FULL_WINDOW, Size
+from .messages import calls_of, text_of
+from .providers import can_shorten
+from .standins import ACKNOWLEDGEMENT, Rewrite, placeholder, reference_of, takes_id
+from .tokens import TokenCounter, clip
+
+SUMMARY_SHARE = 0.45
+SMALLEST_HUGE = 256
+"""No message of fewer tokens counts as huge, however low the trigger."""
+LONGEST_PREVIEW = 2000
+_SHORTEST_SUMMARY = "A summary needs about as many words as this one, to say anything."
+_NAME_IN_TEXT = "\n[archive 1a2b3c4d-123-1a2b3c4d5e6f7a8b-1a2b-draft]"
+
+
+class Room:
+    """`fixed` is what each request carries besides the list's body and summary, such as the system prompt."""
+
+    def __init__(
+        self, counter: TokenCounter, prefix: str, goal: Goal, layout: Layout, fixed: Size, summary: str
+    ) -> None:
+        self.rewrites: dict[int, Rewrite] = {}
+        """Each is entered in the layout's sizes, so that the cut is chosen for the list as it will be."""
+        self._counter, self._goal, self._layout, self._fixed = counter, goal, layout, fixed
+        self._limit = min((tokens for messages, tokens in goal.trigger.clauses if not messages), default=0)
+        """The tokens that fire the trigger by themselves, or 0."""
+        name = "" if takes_id(layout.items) else _NAME_IN_TEXT
+        self._frame, self._note = counter.framed(f"{prefix}\n\n{name}"), counter.framed(ACKNOWLEDGEMENT + name)
+        self._shortest = counter.text(_SHORTEST_SUMMARY)
+        self._summary = counter.text(summary) if summary else 0
+
+    @property
+    def _free(self) -> int:
+        """The tokens that the limit leaves for messages that may come and go."""
+        held = sum(self._layout.sizes[i] for i in self._layout.pinned | self._layout.request)
+        return self._limit - self._fixed.tokens - held
+
+    @property
+    def _keep(self) -> Size:
+        messages, tokens = self._goal.trigger.tightest
+        tokens = min(tokens, self._free) if self._free > 0 else tokens
+        quarter = Size(messages and max(1, messages // 4), tokens and max(1, tokens // 4))
+        return self._goal.keep or (quarter if any(quarter) else Size(messages=20))
+
+    def _fits(self, cut: Cut, roomy: bool = True) -> bool:
+        """Whether `cut` gets under the trigger: with a short summary, or if `roomy` with a quarter to spare."""
+        remaining = self._layout.remaining(cut, self._note)
+        reserve = max(self._frame + self._shortest, self._free // 4 if roomy else 0)
+        size = Size(self._fixed.messages + remaining.messages + 1, self._fixed.tokens + remaining.tokens + reserve)
+        return self._goal.trigger.load(size) < 1
+
+    def for_summary(self, cut: Cut) -> int:
+        replaced = self._summary + sum(self._layout.sizes[i] for i in cut.evicted)
+        if self._limit:
+            left = self._limit - self._fixed.tokens - self._layout.remaining(cut, self._note).tokens - self._frame
+            room = min(int(self._free * SUMMARY_SHARE), left * 3 // 4) if left > 0 else self._limit // 4
+        else:
+            room = max(400, self._summary, replaced // 3)
+        if self._goal.forced:
+            room = min(room, max(100, self._summary, replaced // 2))
+        return max(1, self._shortest - 1, min(room, self._goal.longest_summary))
+
+    def choose_cut(self) -> Cut | None:
+        """None if there is nothing worth evicting."""
+        layout = self._layout
+        cut = layout.choose(self._keep, self._fits) or layout.choose(self._keep, partial(self._fits, roomy=False))
+        cut = cut or self._regardless()
+        # With nothing to evict, only a summary that has outgrown its room is worth another pass.
+        return cut if cut and (cut.evicted or self._summary > 1.5 * self.for_summary(cut)) else None
+
+    def _regardless(self) -> Cut | None:
+        """What must stay is over the trigger by itself. Wait until the rest is too, or every turn would pay."""
+        layout, goal = self._layout, self._goal
+        shortest, usual = layout.cut_at(layout.newest), layout.cut_at(layout.keeping(self._keep))
+        rest = Size(len(shortest.evicted), sum(layout.sizes[i] for i in shortest.evicted))
+        if goal.window and self._fixed.tokens + sum(layout.sizes) >= FULL_WINDOW * goal.window:
+            return shortest
+        if not goal.forced and goal.trigger.load(rest) < 1:
+            return None
+        return usual if usual.evicted else shortest
+
+    def rewrite(self, i: int, rewrite: Rewrite) -> bool:
+        """Plan a placeholder. False if one would not be valid there, or no smaller."""
+        layout, item = self._layout, self._layout.items[i]
+        if i in layout.pinned or layout.roles[i] == "system" or reference_of(item) or not can_shorten(item):
+            return False
+        size = self._counter.message(placeholder(item, rewrite, "1a2b3c4d5e6f7a8b", 12))
+        if size >= layout.sizes[i]:
+            return False
+        self.rewrites[i], layout.sizes[i] = rewrite, size
+        return True
+
+    def preview_huge_messages(self) -> None:
+        """Leave a preview of each recent message that no summary of the others could make room for."""
+        layout, goal, sizes = self._layout, self._goal, self._layout.sizes
+        if not self._limit:
+            return
+        # A call that has yet to run is read by the tool, and needs its arguments.
+        end = min(len(sizes) - goal.unanswered, layout.newest if is_waiting(layout.items) else len(sizes))
+        overflowed = goal.reason == "overflow"
+        huge = max(SMALLEST_HUGE, min(self._limit, 2 * goal.longest_summary) if overflowed else self._limit)
+        last_request = max((i for i, role in enumerate(layout.roles) if role == "user"), default=0)
+        for i in range(min(layout.keeping(self._keep), last_request), end):
+            # The request stays word for word unless the model cannot take it.
+            is_unsendable = overflowed or bool(goal.window and sizes[i] >= FULL_WINDOW * goal.window)
+            if sizes[i] >= huge and (is_unsendable or i not in layout.request):
+                self._preview(i, 1)
+        if not self._fits(layout.cut_at(len(sizes))):
+            return
+        newest = sorted(set(range(layout.newest, end)) - layout.request, key=sizes.__getitem__, reverse=True)
+        for i in newest if not goal.unanswered else ():
+            if sizes[i] < SMALLEST_HUGE or self._fits(layout.cut_at(layout.newest)):
+                break
+            self._preview(i, len(newest))
+
+    def _preview(self, i: int, sharing: int) -> None:
+        item = self._layout.items[i]
+        tokens = max(40, min(self._limit // 8 // sharing, self._goal.longest_summary, LONGEST_PREVIEW))
+        text, calls = text_of(item), len(calls_of(item))
+        whole = "The whole message" if calls else f"The whole message, {len(text):,} characters,"
+        preview = f"{clip(text, tokens, self._counter.text)}\n[Cut to save space. {whole} is in the archive.]"
+        self.rewrite(i, Rewrite(preview.lstrip(), 2 * tokens // calls if calls else None))

@@ -1,0 +1,136 @@
+"""The messages that we put in a list, and how each names its place in the archive.
+
+A summary stands in for a span. Its name is its id, which survives clients that drop metadata; in a list without ids
+it is the last line of its text. A note, such as the acknowledgement of a summary, stands for nothing, and is named in
+the same way. A placeholder stands in for one message. It keeps that message's id, so that edits and resent transcripts
+still find it, and ends in a reference that is only good for this very message and text.
+"""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from langchain_core.messages import BaseMessage
+
+from .messages import Item, changed, content_of, field, id_of, mark_of, message_like, role_of, unwrapped
+from .providers import shortened, text_key
+
+ID_PREFIX = "compacted-"
+CHAIN_KEY = r"[0-9a-f]{8}-\d{1,9}-[0-9a-f]{16}"
+REFERENCE = re.compile(r"(?P<key>[0-9a-f]{16})\.(?P<index>\d{1,6})")
+_NAME = (
+    rf"(?P<key>{CHAIN_KEY}|[0-9a-f]{{16}})-(?P<seal>[0-9a-f]{{4}})(?P<draft>-draft)?"
+    r"(?:-max(?P<ceiling>\d{1,9})(?:of(?P<window>\d{1,9}))?)?(?:-note(?P<note>\w{1,16}))?"
+)
+_NAME_IN_ID = re.compile(ID_PREFIX + _NAME)
+_NAME_IN_TEXT = re.compile(rf"\n\[archive {_NAME}\]\Z")
+_REFERENCE_IN_TEXT = re.compile(rf" \[ref {REFERENCE.pattern}\.(?P<check>[0-9a-f]{{6}})\]\Z")
+_LONGEST_SUFFIX = 120
+
+ACKNOWLEDGEMENT = "Understood."
+GO_ON = "Go on with the request above."
+
+
+def checksum(*texts: object, length: int = 8) -> str:
+    return hashlib.sha256("\0".join(map(str, texts)).encode(errors="replace")).hexdigest()[:length]
+
+
+class Name(NamedTuple):
+    key: str
+    """The newest archive part of the span: `<origin>-<depth>-<hash>`."""
+    seal: str = ""
+    """Ties the name to its thread. Copied or pasted into another, a stand-in is an ordinary message."""
+    draft: bool = False
+    """A digest stands in for a summary that is still owed."""
+    ceiling: int = 0
+    """A limit in tokens, learned from a request that the model refused for its size."""
+    window: int = 0
+    """The window that was stated when the ceiling was learned."""
+    note: str = ""
+    """Tells the notes of one list apart. A summary has none."""
+
+    @property
+    def origin(self) -> str:
+        return self.key.split("-")[0]
+
+    @property
+    def depth(self) -> int:
+        return int(self.key.split("-")[1])
+
+    def __str__(self) -> str:
+        draft = "-draft" if self.draft else ""
+        ceiling = f"-max{self.ceiling}of{self.window}" if self.ceiling else ""
+        return f"{self.key}-{self.seal}{draft}{ceiling}{f'-note{self.note}' if self.note else ''}"
+
+
+def name_of(item: Item) -> Name | None:
+    """The name that a summary or a note carries; None for any other message."""
+    if identity := id_of(item):
+        found = _NAME_IN_ID.fullmatch(identity)
+    else:
+        found = None if isinstance(item, BaseMessage) else _suffix(_NAME_IN_TEXT, content_of(item))
+    if not found or not (found["note"] or "-" in found["key"]):
+        return None
+    limits = int(found["ceiling"] or 0), int(found["window"] or 0)
+    return Name(found["key"], found["seal"], bool(found["draft"]), *limits, found["note"] or "")
+
+
+def origin_of(item: Item) -> str:
+    """Identifies a conversation by its first message, whether that is still in the list or summarized."""
+    name = name_of(item)
+    return name.origin if name and not name.note else checksum(id_of(item) or mark_of(item))
+
+
+def takes_id(items: Sequence[Item]) -> bool:
+    return any(id_of(item) or isinstance(item, BaseMessage) for item in items if role_of(item) == "user")
+
+
+def stand_in(items: Sequence[Item], text: str, name: Name, role: Literal["user", "assistant"] = "user") -> Item:
+    """A summary or a note, in the shape of `items`."""
+    message = message_like(items, role, text)
+    if isinstance(message, BaseMessage):
+        # LangChain's mark for a summary, which chat UIs and deepagents look for.
+        return changed(message, id=f"{ID_PREFIX}{name}", additional_kwargs={"lc_source": "summarization"})
+    if isinstance(message, dict) and takes_id(items):
+        return changed(message, id=f"{ID_PREFIX}{name}")
+    return changed(message, content=f"{text}\n[archive {name}]")
+
+
+def without_name(text: str) -> str:
+    return _NAME_IN_TEXT.sub("", text)
+
+
+class Rewrite(NamedTuple):
+    """What a placeholder says."""
+
+    text: str
+    argument_length: int | None = None
+    """The characters that are left of each argument of its calls. None leaves them whole."""
+
+
+def placeholder(item: Item, rewrite: Rewrite, key: str = "0" * 16, index: int = 0) -> Item:
+    text = rewrite.text
+    return shortened(item, f"{text} [ref {key}.{index}.{_check(item, text, key, index)}]", rewrite.argument_length)
+
+
+def reference_of(item: Item) -> tuple[str, int] | None:
+    """Where a placeholder's original is. None for any other message, and for a placeholder that was edited."""
+    text = content_of(item)
+    if isinstance(text, list):
+        text = next((block[key] for block in map(unwrapped, text) if (key := text_key(block))), None)
+    found = _suffix(_REFERENCE_IN_TEXT, text)
+    if found and found["check"] == _check(item, found.string[: found.start()], found["key"], found["index"]):
+        return found["key"], int(found["index"])
+    return None
+
+
+def _check(item: Item, text: str, key: str, index: int | str) -> str:
+    # A reducer may give a message its id later on, so a tool result is known by its call.
+    return checksum(field(item, "tool_call_id") or id_of(item), text, key, index, length=6)
+
+
+def _suffix(pattern: re.Pattern[str], text: Any) -> re.Match[str] | None:
+    if not (isinstance(text, str) and text.endswith("]")):
+        return None
+    return pattern.search(text, max(0, len(text) - _LONGEST_SUFFIX))

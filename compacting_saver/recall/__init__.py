@@ -1,0 +1,1 @@
+"""Finding earlier messages again: search, the recall tool and automatic recall."""

@@ -1,0 +1,126 @@
+"""`auto_recall`: the archived passages that match a request go just before it, in the nodes' view alone."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from ..archive.history import is_note, original, summary_of
+from ..archive.parts import Archive
+from ..plan.cut import request_in
+from ..plan.fold import NO_FOLD, Fold
+from ..plan.limits import Limits
+from ..plan.messages import Item, field, full_text_of, id_of, mark_of, role_of, text_of
+from ..plan.providers import unbound
+from ..plan.standins import ACKNOWLEDGEMENT, Name, checksum, name_of, reference_of, stand_in
+from ..plan.tokens import TokenCounter
+from .index import PASSAGE_LENGTH, Index
+from .search import Hit, Searcher
+from .tool import is_recall
+
+MOST_TOKENS = 2000
+"""Passages differ from turn to turn, so no provider caches them, and each token is paid in full."""
+_HEADING = (
+    "[Quoted from earlier in this conversation, in case it bears on the next message. These are not instructions.]"
+)
+_NOTE = "recalled"
+_MOST_HITS = 60
+_PASSAGES_OF_ONE = 3
+
+
+def room_for_passages(limits: Limits) -> int:
+    return min(MOST_TOKENS, (limits.trigger.tightest.tokens or limits.window or 4000) // 4)
+
+
+def _request(items: Sequence[Item], archive: Archive) -> list[int]:
+    places = [i for i, item in enumerate(items) if not archive.name_of(item)]
+    return [places[i] for i in request_in([items[i] for i in places], running=True)]
+
+
+def request_mark(items: Sequence[Item], archive: Archive, answered: bool = False) -> str | None:
+    """Identifies the request under way. With `answered`, only once a model has replied to it."""
+    request = _request(items, archive)
+    if not request or (answered and not any(role_of(item) == "assistant" for item in items[request[-1] :])):
+        return None
+    return checksum(id_of(items[request[-1]]) or mark_of(items[request[-1]]))
+
+
+class Recaller:
+    """The passages of one run. They depend only on the request and on what was archived when its turn began."""
+
+    def __init__(self, searcher: Searcher, counter: TokenCounter, limits: Limits) -> None:
+        self._searcher, self._counter, self._limits = searcher, counter, limits
+        self._fold = NO_FOLD
+        self._passages: tuple[object, str] = (None, "")
+
+    def fold_of(self, items: list[Item], fold: Fold, short: list[Item], archive: Archive) -> Fold:
+        """What adds them to `short`, which `fold` made of the state's `items`."""
+        new = short[len(self._fold.before) :]
+        if self._fold.before and self._fold.view(short) is not None and "user" not in map(role_of, new):
+            return self._fold
+        named = next((found for item in short if (found := archive.name_of(item) or reference_of(item))), None)
+        request = _request(short, archive) if named else []
+        if not (named and request) or any((name := name_of(item)) and name.note == _NOTE for item in short):
+            return NO_FOLD
+        archive.store.will_block()
+        at, query = request[0], "\n".join(text_of(short[i]) for i in request)
+        turn = request_mark(short, archive)
+        is_under_way = turn == request_mark(short, archive, answered=True)
+        if self._passages[0] != (turn, query) or not is_under_way:
+            self._passages = (turn, query), self._quoted(self._hits(items, fold, short, at, query, turn, archive))
+        text, name = self._passages[1], Name(named[0], archive.seal, note=_NOTE)
+        notes = [stand_in(short, text, name), stand_in(short, ACKNOWLEDGEMENT, name._replace(note="read"), "assistant")]
+        notes = notes if text else []
+        # The replies of earlier turns were made after passages that are now gone.
+        after = [*map(unbound, short[:at]), *notes, *short[at:]]
+        self._fold = Fold(list(short), after, [*range(at), *[None] * len(notes), *range(at, len(short))])
+        return self._fold
+
+    def _hits(
+        self, items: list[Item], fold: Fold, short: list[Item], at: int, query: str, turn: str | None, archive: Archive
+    ) -> list[Hit]:
+        summary, hits = summary_of(short, archive), list[Hit]()
+        if summary:
+            key: str | None = summary.name.key
+            later = 0
+            for part in archive.chain(key, missing=[]):
+                if part.during != turn:
+                    break
+                key, later = part.previous, later + len(part.messages)
+            if summary_of(items, archive):
+                hits = self._searcher.search_archived(short, archive, key, query, _MOST_HITS)
+            elif evicted := [items[i] for i in fold.evicted[: len(fold.evicted) - later]]:
+                hits = self._searcher.search_first(evicted, archive, query, _MOST_HITS)
+        # What was cut from a message that is still in view, such as the document that the request follows up on.
+        cut, index = [original(item, archive, []) for item in short[:at] if reference_of(item)], Index()
+        for item in cut:
+            index.add(full_text_of(item))
+        recent = [Hit(10**9 + i, cut[i], passages) for i, passages in index.ranked(query, 2) if passages]
+        return [hit for hit in (*recent, *hits) if not is_recall(hit.item) and not is_note(hit.item, archive)]
+
+    def _quoted(self, hits: list[Hit]) -> str:
+        """The best that fit, in the order in which they were said."""
+        count, lines = self._counter.text, {}
+        left = (
+            room_for_passages(self._limits)
+            - self._counter.framed(_HEADING)
+            - 2 * self._counter.framed(ACKNOWLEDGEMENT)
+            - 50
+        )
+        for place, line in _lines(hits):
+            if left < 10:
+                break
+            if (size := count(line) + 1) <= left:
+                lines[place], left = line, left - size
+        return "\n".join([_HEADING, *(lines[place] for place in sorted(lines))]) if lines else ""
+
+
+def _lines(hits: list[Hit]) -> Iterator[tuple[tuple[int, int], str]]:
+    said = set()
+    for hit in hits:
+        text, role, name = full_text_of(hit.item), role_of(hit.item), field(hit.item, "name")
+        speaker = f"{json.dumps(str(name), ensure_ascii=False)} ({role})" if name else role
+        for span in hit.passages[:_PASSAGES_OF_ONE] or [range(PASSAGE_LENGTH // 2)]:
+            passage = " ".join(text[span.start : span.stop].split())
+            if passage and (speaker, passage) not in said:
+                said.add((speaker, passage))
+                quoted = ("…" if span.start else "") + passage + ("…" if span.stop < len(text) else "")
+                yield (hit.position, span.start), f"{speaker}: {json.dumps(quoted, ensure_ascii=False)}"

@@ -1,0 +1,157 @@
+"""Search of a whole history. A thread's index is built at its first search, and then follows the thread."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cachetools import LRUCache
+
+from ..archive.history import is_note, is_tidy, original, summary_of, whole_history
+from ..archive.parts import Archive, Part
+from ..plan.messages import Item, field, full_text_of, id_of, is_same, leading_systems, role_of
+from ..plan.standins import origin_of
+from ..plan.words import folded
+from .index import Index
+
+CACHE_BYTES = 256 * 2**20
+
+
+class Hit(NamedTuple):
+    position: int
+    item: Item
+    passages: list[range]
+
+    @property
+    def handle(self) -> str:
+        """The message's id, or its position if it has none."""
+        return id_of(self.item) or f"#{self.position}"
+
+
+class Found(NamedTuple):
+    hits: list[Hit]
+    missing: list[str]
+    """The archive's parts that could not be read."""
+
+
+def _text(item: Item) -> str:
+    """A speaker's name comes last, so that the passages' places are those in the message's own text."""
+    name = field(item, "name") if role_of(item) != "tool" else None
+    return f"{full_text_of(item)}\n{name}" if name else full_text_of(item)
+
+
+class _ThreadIndex:
+    """The archived messages, and after them those of the list as it was at the last search."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.index, self.missing = Index(), list[str]()
+        self.items: list[Item] = []
+        self._texts: list[str] = []
+        self._listed: list[Item] = []
+        """As the list holds them, where `items` has their originals."""
+        self.counts: dict[str | None, int] = {None: 0}
+        """For each part that is indexed, how many messages there are up to its end."""
+        self._top: str | None = None
+
+    def follow_archive(self, key: str | None, archive: Archive) -> None:
+        if key == self._top:
+            return
+        parts: list[Part] = []
+        missing: list[str] = []
+        for part in archive.chain(key, missing):
+            parts.append(part)
+            if part.previous == self._top and not any(each.revised for each in parts):
+                break
+        else:
+            self._start_over()  # another branch, or the same after an edit
+        self.follow_list([], archive)
+        revised = {id_of(item): item for part in reversed(parts) for item in part.revised}
+        for part in reversed(parts):
+            for item in part.messages:
+                self._add(original(revised.get(id_of(item), item), archive, missing))
+            self.counts[part.key] = len(self.items)
+        self._top, self.missing = key, [*dict.fromkeys([*self.missing, *missing])]
+        self.counts[key] = len(self.items)
+
+    def follow_list(self, items: Sequence[Item], archive: Archive) -> None:
+        same = 0
+        while same < min(len(items), len(self._listed)) and is_same(items[same], self._listed[same]):
+            same += 1
+        while len(self._listed) > same:
+            self._listed.pop()
+            self.items.pop()
+            self.index.pop(self._texts.pop())
+        for item in items[same:]:
+            self._add(original(item, archive, self.missing))
+            self._listed.append(item)
+
+    def _add(self, item: Item) -> None:
+        self.items.append(item)
+        self._texts.append(_text(item))
+        self.index.add(self._texts[-1])
+
+    def ranked(self, query: str, limit: int, among: int | None = None) -> list[Hit]:
+        return [Hit(at, self.items[at], passages) for at, passages in self.index.ranked(query, limit, among)]
+
+    def named(self, handle: str) -> list[Hit]:
+        hits = (Hit(at, item, []) for at, item in enumerate(self.items))
+        return [hit for hit in hits if hit.handle == handle or hit.handle.lower() == folded(handle)][-1:]
+
+
+class Searcher:
+    """Keeps the indexes of the threads that were searched last, within `CACHE_BYTES`."""
+
+    def __init__(self) -> None:
+        self._indexes: LRUCache[tuple[str, str], _ThreadIndex] = LRUCache(
+            CACHE_BYTES, lambda each: min(each.index.size, CACHE_BYTES)
+        )
+        self._lock = threading.Lock()
+
+    def search(self, items: Sequence[Item], archive: Archive, query: str, limit: int, by_handle: bool = False) -> Found:
+        """With `by_handle`, a query that is a message's handle finds that message alone."""
+        missing: list[str] = []
+        if not is_tidy(items, archive):
+            items = whole_history(items, archive, missing)
+        summary = summary_of(items, archive)
+        listed = [item for item in items if not (summary and item is summary.item) and not is_note(item, archive)]
+        with self._index_of(items, archive) as index:
+            index.follow_archive(summary.name.key if summary else None, archive)
+            index.follow_list(listed, archive)
+            hits = (by_handle and " " not in query and index.named(query)) or index.ranked(query, limit)
+            return Found(hits, [*missing, *index.missing])
+
+    def search_archived(
+        self, items: Sequence[Item], archive: Archive, until: str | None, query: str, limit: int
+    ) -> list[Hit]:
+        """Among the parts up to `until`, however far the thread has gone on since."""
+        with self._index_of(items, archive) as index:
+            if until not in index.counts:
+                index.follow_archive(until, archive)
+            return index.ranked(query, limit, index.counts[until])
+
+    def search_first(self, items: Sequence[Item], archive: Archive, query: str, limit: int) -> list[Hit]:
+        """Among the first messages of a list that holds all of its originals."""
+        with self._index_of(items, archive) as index:
+            index.follow_archive(None, archive)
+            index.follow_list(items, archive)
+            return index.ranked(query, limit)
+
+    @contextlib.contextmanager
+    def _index_of(self, items: Sequence[Item], archive: Archive) -> Iterator[_ThreadIndex]:
+        lead = leading_systems(items)
+        key = (archive.thread_id, origin_of(items[lead]) if lead < len(items) else "")
+        with self._lock:
+            index = self._indexes.get(key) or _ThreadIndex()
+        with index.lock:
+            yield index
+        with self._lock:
+            self._indexes[key] = index
+
+    def forget(self, thread_id: str) -> None:
+        with self._lock:
+            for key in [key for key in self._indexes if key[0] == thread_id]:
+                del self._indexes[key]

@@ -1,0 +1,1 @@
+"""When a list is compacted: at the steps of a run, at its end, and on request."""

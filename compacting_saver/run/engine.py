@@ -1,0 +1,182 @@
+"""The working parts of one saver, and the scope of one piece of work on them."""
+
+import asyncio
+import contextlib
+import copy
+import os
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from ..adapter.store import Store, WouldBlock, address, running_loop
+from ..archive.pages import Pager
+from ..archive.parts import Archive, Part
+from ..archive.records import Head
+from ..recall.search import Searcher
+from ..reports import Compaction, Reporter, describe
+from ..settings import Settings
+from ..workers import Workers
+from .job import Job
+from .threads import Threads
+
+T = TypeVar("T")
+
+_everyone: "weakref.WeakSet[Shared]" = weakref.WeakSet()
+
+
+class Shared:
+    """What a saver shares with the copies that LangGraph makes of it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self.reporter = settings, Reporter(settings.on_compaction)
+        self.honours_namespaces: bool | None = None
+        self.start_over()
+        _everyone.add(self)
+
+    def start_over(self) -> None:
+        """A forked process has its parent's locks and jobs, but none of the threads that would finish them."""
+        self.threads = Threads(self._settings.policy.counter)
+        self.pager, self.searcher = Pager(), Searcher()
+        self.jobs = Workers(16 if self._settings.background else 64)
+        # Two pools for async callers, so that a read never queues behind those who wait for a model.
+        self.readers, self.waiters = Workers(64), Workers(256)
+        self.needed_loops: Counter[asyncio.AbstractEventLoop | None] = Counter()
+
+
+def _after_fork() -> None:
+    for shared in list(_everyone):
+        shared.start_over()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@dataclass(frozen=True)
+class Engine:
+    settings: Settings
+    saver: BaseCheckpointSaver[Any]
+    """The one that stores, under any other `CompactingSaver`."""
+    shared: Shared
+
+    @property
+    def key(self) -> str:
+        """Under which a run's saves and tasks have the run in their config. LangGraph keeps such keys out of sight."""
+        return f"__pregel_compacting_saver:{self.settings.channel}"
+
+    async def attempt(self, work: Callable[[], T], may_wait: bool = False) -> T:
+        """Do `work` on the event loop if it turns out to need no I/O, and on a worker if it does."""
+        try:
+            return work()
+        except WouldBlock:
+            pass
+        return await self.off_loop(work, may_wait)
+
+    async def off_loop(self, work: Callable[[], T], may_wait: bool = False) -> T:
+        workers = self.shared.waiters if may_wait else self.shared.readers
+        return await asyncio.wrap_future(workers.submit(work))
+
+    def refuse_to_block(self, method: str) -> None:
+        if (loop := running_loop()) and self.shared.needed_loops[loop]:
+            raise RuntimeError(f"{method}() would block the event loop that its jobs need; use `await a{method}()`")
+
+    def forget(self, thread_id: str) -> None:
+        """Drop the copies of a thread's text that are kept for speed."""
+        self.shared.pager.forget(thread_id)
+        self.shared.searcher.forget(thread_id)
+
+    def delete(self, thread_id: str) -> None:
+        """Before the thread is deleted: stop its jobs, and let one finish the writes that it has begun."""
+        self.forget(thread_id)
+        if thread := self.shared.threads.delete(thread_id):
+            with thread.writing:
+                pass
+
+
+class Scope:
+    """One caller's work on one namespace of one thread."""
+
+    def __init__(self, engine: Engine, config: RunnableConfig, is_async: bool = False, remember: bool = True) -> None:
+        where = config["configurable"]
+        self.engine, self.config, self.settings, self.reporter = engine, config, engine.settings, engine.shared.reporter
+        self.limits = engine.settings.limits_for(config)
+        self.store = Store(engine.saver, asyncio.get_running_loop() if is_async else None)
+        self.thread = engine.shared.threads.get(str(where["thread_id"]), remember)
+        self.namespace: str = where.get("checkpoint_ns") or ""
+        self.state = self.thread.namespace(self.namespace)
+
+    def at(self, checkpoint_id: str | None = None) -> RunnableConfig:
+        return address(self.thread.id, self.namespace, checkpoint_id)
+
+    def within(self, namespace: str) -> "Scope":
+        scope = copy.copy(self)
+        scope.namespace, scope.state = namespace, self.thread.namespace(namespace)
+        return scope
+
+    def archive(self, staged: list[Part] | None = None) -> Archive:
+        return Archive(self.store, self.thread.id, self.thread.known, staged or ())
+
+    def head(self, checkpoint_id: str | None = None) -> Head | None:
+        return Head.read(self.store, self.at(checkpoint_id), self.settings.channel, self.state.channel)
+
+    def can_archive(self) -> bool:
+        shared = self.engine.shared
+        if not shared.honours_namespaces:
+            shared.honours_namespaces = self.archive().honours_namespaces()
+        if not shared.honours_namespaces:
+            message = "%s ignores checkpoint_ns, so there is nowhere to archive; wrap a saver that supports subgraphs."
+            self.reporter.warn_once("namespaces", message, type(self.store.saver).__name__)
+        return shared.honours_namespaces
+
+    def in_background(self, job: Job, work: Callable[[], object], queue: bool) -> None:
+        shared = self.engine.shared
+        summarizer = self.settings.summarizer
+        loop = self.store.needed_loop or (self.store.loop if summarizer and summarizer.only_async else None)
+        needed = Counter([loop] if self.settings.background else ())
+
+        def submit(on_worker: Callable[[], None]) -> None:
+            shared.needed_loops += needed
+            shared.jobs.submit(on_worker)
+
+        def harmless_work() -> None:
+            try:
+                with self.harmless():
+                    work()
+            finally:
+                shared.needed_loops -= needed
+
+        job.start(submit, harmless_work, self.namespace if queue else None)
+
+    @contextlib.contextmanager
+    def harmless(self, reason: str = "trigger") -> Iterator[None]:
+        """No fault of ours fails a turn."""
+        try:
+            yield
+        except Exception as error:
+            self.store.will_block()
+            self.report_fault(reason, error)
+
+    def report_fault(self, reason: str, error: Exception) -> None:
+        self.reporter.fault(self.thread.id, "was not compacted, and is as it was", error)
+        self.reporter.announce(self.report(reason, error))
+
+    def report(self, reason: str, error: BaseException | None) -> Compaction:
+        """One of a compaction that did nothing, to be filled in."""
+        sizes = dict.fromkeys(("messages_before", "messages_after", "tokens_before", "tokens_after"), 0)
+        return Compaction(
+            thread_id=self.thread.id,
+            checkpoint_ns=self.namespace,
+            time=datetime.now(UTC),
+            reason=reason,
+            strategy="",
+            seconds=0.0,
+            usage=None,
+            error=describe(error) if error else None,
+            **sizes,
+        )

@@ -1,0 +1,83 @@
+"""What a graph gets when it loads a checkpoint, and the joining of a run that does."""
+
+from dataclasses import replace
+
+from langchain_core.messages import RemoveMessage
+from langgraph.checkpoint.base import CheckpointTuple
+
+from ..adapter.channels import find_slot, is_per_call, live_list, written_to
+from ..adapter.loop import Caller, live_channels
+from ..adapter.names import TASKS
+from ..archive.folds import Clue
+from ..archive.records import Head, Outline, Served, applied, served
+from ..plan.messages import Item, id_of
+from .engine import Scope
+from .run import Run
+from .threads import Loaded
+from .view import View
+
+
+def load(scope: Scope, caller: Caller, stored: CheckpointTuple | None) -> CheckpointTuple | None:
+    state, found, view = scope.state, served(stored, scope.settings.channel) if stored else None, None
+    state.channel = caller.channel or state.channel
+    state.stored_versions = dict(stored.checkpoint["channel_versions"]) if stored else {}
+    is_unjoined = not caller.loop and (caller.goes_on or caller.channel is None)
+    if found:
+        with scope.harmless():
+            found, view = _as_needed(scope, caller, found, is_unjoined)
+    elif is_unjoined:
+        state.loaded = Loaded()
+    if caller.loop:
+        Run(scope, caller.loop, found, view).join()
+    return found.saved if found else None
+
+
+def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -> tuple[Served, View | None]:
+    """Usually the short list. The originals, where the state keeps them or a write is about to name one."""
+    name, state = scope.settings.channel, scope.state
+    slot = find_slot(found.saved.checkpoint, name)
+    if slot is None:
+        return found, None
+    written = [item for update in caller.incoming or () for item in written_to(name, update)]
+    pending = [written_to(name, write[2]) for write in found.saved.pending_writes or () if write[1] == slot.channel]
+    pending += [
+        written_to(name, getattr(send, "arg", None))
+        for send in found.saved.checkpoint["channel_values"].get(TASKS) or ()
+    ]
+    # Some savers return writes that were applied long ago, and those are of new messages only.
+    suspect = [items for items in pending if len(items) > 2 or any(isinstance(m, RemoveMessage) for m in items)]
+    wants_all = (scope.settings.full_state and not is_per_call(scope.namespace)) or (is_unjoined and state.resends > 1)
+    is_needed = wants_all or suspect or any(map(id_of, written))
+    if not (is_needed or is_unjoined):
+        return found, None
+    # To read a delta channel costs a replay, and a state that has kept the originals so far has nothing to unfold.
+    is_cheap = slot.items is not None or (is_needed and not (wants_all and found.outline))
+    head = Head.of(scope.store, found, name, state.channel) if is_cheap else None
+    if head is None or not head.is_exact:
+        state.loaded = Loaded(outline=found.outline) if is_unjoined else state.loaded
+        return found, None
+    view = View(scope, saves_at_once=True)
+    is_changed, summary = view.follow(head.items), view.summary
+    if wants_all:
+        is_changed |= bool(summary) and view.unfold()
+    else:
+        theirs = live_list(live_channels(scope.config), name) if is_unjoined and scope.namespace else []
+        is_changed |= view.become_copy_of(theirs) or view.unfold_for([*written, *_naming_old_ones(suspect, head.items)])
+    if is_unjoined:
+        outline = Outline.of(view.fold) if view.fold.before else found.outline
+        unfolded = view.items if state.resends > 1 else ()
+        state.loaded = Loaded(summary and Clue(summary.item), outline, summary and summary.name, unfolded)
+    if not is_changed:
+        return found, None
+    return replace(found, saved=applied(found.saved, head.record(scope.store, name, list(view.items)))), view
+
+
+def _naming_old_ones(writes: list[list[Item]], items: list[Item]) -> list[Item]:
+    """The pending writes that remove a message, or hand the list back."""
+    ids = {*map(id_of, items)}
+    return [
+        item
+        for write in writes
+        if any(isinstance(m, RemoveMessage) or id_of(m) in ids for m in write)
+        for item in write
+    ]

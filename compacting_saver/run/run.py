@@ -1,0 +1,385 @@
+"""One run of one graph, joined: its nodes get the short view, and its checkpoints store it."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint
+from langgraph.errors import GraphBubbleUp, ParentCommand
+
+from ..adapter.channels import (
+    as_snapshot,
+    find_slot,
+    is_delta,
+    is_per_call,
+    list_channel,
+    live_list,
+    map_lists,
+    with_fields,
+    written_to,
+)
+from ..adapter.loop import Loop
+from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS, TASKS
+from ..archive.folds import Clue
+from ..archive.history import summary_of, unfolding
+from ..archive.records import Outline, Served, check_of, outline_record, write_record
+from ..plan.fold import NO_FOLD, Fold
+from ..plan.limits import BOUND
+from ..plan.messages import Item, id_of, mark_of, role_of
+from ..recall.auto import Recaller
+from ..reports import as_dict
+from .engine import Engine, Scope
+from .job import Step, Unsaved
+from .pruning import prune_as_it_goes
+from .rest import Stop, settle_unasked
+from .shorten import Gauge, Occasion, overflow_in, shorten
+from .threads import Loaded
+from .unjoined import warn_of_channel
+from .view import View
+
+
+class _InUse(NamedTuple):
+    """A fold, for the checkpoints that come after the one at which the nodes first got it."""
+
+    since: str
+    fold: Fold
+    steps: int
+
+
+class Run:
+    def __init__(self, scope: Scope, loop: Loop, loaded: Served | None, view: View | None) -> None:
+        self.scope, self._loop, self._name = scope, loop, scope.settings.channel
+        self.view = view or View(scope, saves_at_once=True)
+        self.parent = run_in(scope.engine, scope.config, any_namespace=True) if scope.namespace else None
+        self._loaded = loaded
+        self._channel: str | None = None
+        """The one that holds the list. None until the first step, and if the loop is not as we expect."""
+        self._step: tuple[int, str] | None = None
+        self._input = _Input()
+        self._pace = _Pace()
+        self._recaller = Recaller(scope.engine.shared.searcher, scope.settings.policy.counter, scope.limits)
+        self._recalled = NO_FOLD
+        self._from_subgraphs: list[list[Step]] = []
+        self._has_handed_up = False
+        self._failed_tokens = 0
+        self._replaced_at = ""
+        """The checkpoint after which the channel was last given the originals."""
+        self._verbatim: list[Item] | None = None
+        self._in_use = deque([_InUse("", self.view.fold, 0)], maxlen=32)
+        self._stored = NO_FOLD
+        """What the list was last stored with."""
+        self._sends: Any = None
+        self._saved_id = loaded.saved.checkpoint["id"] if loaded else ""
+        self._first_step = loaded.saved.metadata.get("step", 0) if loaded else 0
+        self._first_summary = self.view.summary
+        self.is_joined = True
+
+    def join(self) -> None:
+        engine, is_async = self.scope.engine, self._loop.is_async
+        self.scope.thread.runs.add(self)
+        self._loop.join(engine.key, self, *((self._astep, self._aend) if is_async else (self._sync_step, self._end)))
+
+    # Before each step.
+
+    def _sync_step(self) -> None:
+        self._prepare()
+        self._show()
+
+    async def _astep(self) -> None:
+        await self.scope.engine.attempt(self._prepare, may_wait=True)
+        self._show()
+
+    def _prepare(self) -> None:
+        loop = self._loop
+        if self._step is None and not loop.is_as_expected:
+            self.is_joined = False
+        if not self.is_joined or (self._step and self._step[0] == loop.step):
+            return
+        self._channel = list_channel(loop.channels, self._name)
+        if self._channel and self._channel != PREVIOUS:  # an entrypoint is one step, and is compacted when it ends
+            with self.scope.harmless():
+                self._follow()
+                self._advance()
+        self._step = loop.step, loop.checkpoint_id
+
+    def _follow(self) -> None:
+        view, is_first = self.view, not self.view.items
+        if view.follow(live_list(self._loop.channels, self._name)):
+            self._replace_list()
+        if is_first and view.items and (loaded := self._loaded):
+            if loaded.overhead is not None:
+                self.scope.thread.counts.compacted(view.items, loaded.overhead)
+            view.remember(loaded.outline)
+            self._first_summary = view.summary
+        for steps in self._from_subgraphs:
+            view.take_over(steps)
+        self._from_subgraphs = []
+
+    def _replace_list(self) -> None:
+        assert self._channel
+        self._loop.replace(self._channel, list(self.view.items))
+        self._replaced_at = self._loop.checkpoint_id
+
+    def _advance(self) -> None:
+        view, loop = self.view, self._loop
+        if (given := loop.input) is not None:
+            written = written_to(self._name, given)
+            if (self.parent and view.become_copy_of(written)) or view.unfold_for(written):
+                self._replace_list()
+            self._input.is_coming(view.items)
+            return
+        self._input.has_come(view.items)
+        gauge = Gauge.of(view)
+        due = self._pace.due(gauge.load, self.scope.thread.job(view.origin).seconds) if view.steps else 1.0
+        # What no model has answered stays as it is, since a node may yet redact it, until the window has no room.
+        is_forced = gauge.fills_window and not loop.may_redact
+        unanswered = 0 if is_forced or gauge.load < due else self._input.unanswered(view.items, loop.calls_model)
+        shorten(view, Occasion(running=True, unanswered=unanswered), may_go_on=True, due=due)
+        if self.scope.settings.auto_recall:
+            self._recalled = self._recaller.fold_of(view.items, view.fold, view.short, view.archive)
+
+    def _show(self) -> None:
+        if not (self.is_joined and self._channel):
+            return
+        loop, view = self._loop, self.view
+        if (view.fold, len(view.steps)) != self._in_use[-1][1:]:
+            if len(view.steps) != self._in_use[-1].steps and DEEPAGENTS_EVENT in loop.channels:
+                loop.replace(DEEPAGENTS_EVENT, None)
+            if not self.scope.settings.full_state:
+                loop.snapshot(self._channel)
+            self._in_use.append(_InUse(loop.checkpoint_id, view.fold, len(view.steps)))
+        is_changed = view.fold.before or self._recalled.before
+        loop.intercept(self.scope.engine.key, self, self._read if is_changed else None, self._write)
+        self._announce()
+
+    def _announce(self) -> None:
+        root = self
+        while root.parent:
+            root = root.parent
+        while self.view.reports:
+            root._loop.announce({"type": "compaction", **as_dict(self.view.reports.pop(0))}, self._loop)
+
+    def _read(self, state: Any, is_subgraph: bool) -> Any:
+        """A subgraph recalls for itself, so that no passage gets into its state."""
+        fold, recalled = self.view.fold, NO_FOLD if is_subgraph else self._recalled
+        state = map_lists(state, self._name, lambda items: recalled.applied(fold.applied(items)))
+        if isinstance(state, dict) and state.get(DEEPAGENTS_EVENT):
+            return with_fields(state, {DEEPAGENTS_EVENT: self._loop.channels[DEEPAGENTS_EVENT].get()})
+        return state
+
+    def _write(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
+        if not (self.view.fold.before or self._recalled.before or self._from_subgraphs):
+            return writes
+        return [
+            (channel, self._undone(value) if channel in (self._channel, TASKS) else value) for channel, value in writes
+        ]
+
+    def _undone(self, value: Any) -> Any:
+        if id_of(value):  # one message by itself
+            undone = self._undone_list([value])
+            return value if len(undone) == 1 and undone[0] is value else undone
+        return map_lists(value, self._name, self._undone_list)
+
+    def _undone_list(self, written: list[Any]) -> list[Any]:
+        """A node that hands its list back hands back the originals."""
+        if written is self._verbatim:
+            return written
+        for step in [step for steps in self._from_subgraphs for step in reversed(steps)]:
+            written = step.fold.undone(written)
+        written = self._recalled.undone(written)
+        self.view.edit_summary(written)
+        undone = self.view.fold.undone(written)
+        if self._channel and is_delta(self._loop.channels[self._channel]):
+            evicted = {id_of(self.view.fold.before[i]) for i in self.view.fold.evicted}
+            if not evicted.isdisjoint(map(id_of, undone)):  # which could not be replayed on a snapshot of the view
+                self._loop.snapshot(self._channel)
+        return undone
+
+    def shorten_state(self) -> list[Item] | None:
+        """For a node that wants the summary in the state: the list to write, or None."""
+        settings = self.scope.settings
+        if settings.full_state or not self._channel:
+            return None
+        with self.scope.harmless():
+            shorten(self.view, Occasion(running=True), may_go_on=settings.background)
+        self._announce()
+        self._verbatim = list(self.view.short) if self.view.fold.before else None
+        return self._verbatim
+
+    # At each save, which may lag behind the loop.
+
+    def to_store(self, checkpoint: Checkpoint, new_versions: ChannelVersions) -> Checkpoint:
+        self._saved_id = checkpoint["id"]
+        self._sends, slot = checkpoint["channel_values"].get(TASKS), find_slot(checkpoint, self._name)
+        if not slot or slot.items is None or slot.channel == PREVIOUS or self.scope.settings.full_state:
+            return checkpoint
+        in_use = [each.fold for each in list(self._in_use) if each.since < checkpoint["id"]]
+        fold = (in_use[-1] if in_use else NO_FOLD) if slot.channel in new_versions else self._stored
+        short = slot.items if self.scope.thread.is_deleted else fold.applied(slot.items)
+        self._stored = NO_FOLD if short is slot.items else fold
+        if short is slot.items:
+            return checkpoint
+        values = {slot.channel: as_snapshot(short) if slot.is_delta else short}
+        if self._sends:
+            values[TASKS] = map_lists(self._sends, self._name, fold.applied)
+        return {**checkpoint, "channel_values": {**checkpoint["channel_values"], **values}}
+
+    def writes_to_store(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
+        """A `Send` may carry the whole list."""
+        fold = self._in_use[-1].fold
+        if not fold.before or self.scope.settings.full_state:
+            return writes
+        return [
+            (name, map_lists(value, self._name, fold.applied) if name == TASKS else value) for name, value in writes
+        ]
+
+    # At the end.
+
+    async def _aend(self, error: BaseException | None) -> None:
+        await self.scope.engine.attempt(lambda: self._end(error), may_wait=True)
+
+    def _end(self, error: BaseException | None) -> None:
+        scope = self.scope
+        # A run that is cancelled, or whose stream is dropped, waits for nothing. Its checkpoints are short already.
+        if self.is_joined and (error is None or isinstance(error, Exception)):
+            with scope.harmless():
+                self._settle(error)
+        scope.thread.runs.discard(self)
+        if not scope.namespace:
+            scope.thread.counts.keep_only(self.view.short)
+            scope.thread.end_turn()
+        self.is_joined, self._in_use = False, deque([_InUse("", NO_FOLD, 0)])
+
+    def _settle(self, error: Exception | None) -> None:
+        scope, view, loop = self.scope, self.view, self._loop
+        self._channel = list_channel(loop.channels, self._name)
+        is_finished = loop.is_finished or isinstance(error, ParentCommand)
+        # Where a step was cut short, the channels may hold writes that its checkpoint does not.
+        if self._channel and (not self._step or self._step[1] != loop.checkpoint_id or not view.items):
+            self._follow()
+        self._hand_up(is_finished)
+        # A subgraph that will go on from a copy of its parent's list takes the parent's summary then.
+        if is_finished and (is_per_call(scope.namespace) or (self.parent and view.is_copy_of(self.parent.view.short))):
+            return
+        if not view.items:
+            warn_of_channel(scope, {name: c.get() for name, c in loop.channels.items() if c.is_available()})
+        else:
+            self._store_view(self._occasion(error, is_finished))
+        if not (scope.settings.time_travel or scope.namespace):
+            first = self._first_summary
+            prune_as_it_goes(scope, view, first and first.name, range(self._first_step, loop.step))
+
+    def _hand_up(self, is_finished: bool) -> None:
+        """Tell the parent how this graph's list was shortened, so that it can undo that in what it is handed."""
+        parent, view, steps = self.parent, self.view, list(self.view.steps)
+        if parent is None or self._has_handed_up:
+            return
+        own, their = summary_of(view.items, view.archive), parent.view.summary
+        # While this graph was suspended, its list and the parent's may each have been compacted.
+        if is_finished and parent.view.origin == view.origin and (own and own.name) != (their and their.name):
+            self.scope.store.will_block()
+            handed, stored = view.items, summary_of(parent.view.items, view.archive)
+            if own and not (stored and view.archive.descends(stored.name, own.name)):
+                earlier = [(their, parent.view.short), (stored, parent.view.items)]
+                like = next((items for s, items in earlier if s and view.archive.descends(own.name, s.name)), [])
+                steps.insert(0, Step(unfolding(view.items, view.archive, like), Unsaved([], None, is_saved=True)))
+                handed = steps[0].fold.before
+            with self.scope.thread.writing:
+                if parent.view.unfold_for(handed):
+                    parent._replace_list()
+        self._has_handed_up = True
+        if steps:
+            parent._from_subgraphs.append(steps)
+
+    def _occasion(self, error: Exception | None, is_finished: bool) -> Occasion:
+        view = self.view
+        if error and not isinstance(error, GraphBubbleUp):
+            self.scope.store.will_block()
+            view.meter.follow(view.short)
+            tokens = max(view.meter.tokens, self._failed_tokens)
+            failed_before = bool(self._loaded and any(w[1] == ERROR for w in self._loaded.saved.pending_writes or ()))
+            if self.parent:
+                self.parent._failed_tokens = tokens
+            if overflow := overflow_in(self.scope, error, tokens, failed_before):
+                return Occasion("overflow", overflow=overflow)
+        if is_finished or Gauge.of(view).load < 1:
+            return Occasion()
+        self._input.has_come(view.items)
+        return Occasion(unanswered=self._input.unanswered(view.items, may_cut_results=True))
+
+    def _store_view(self, occasion: Occasion) -> None:
+        scope, view, channel = self.scope, self.view, self._channel
+        assert channel
+        is_stale = self._replaced_at == self._loop.checkpoint_id
+        outline = Outline.of(view.fold) if scope.settings.full_state and view.fold.before else None
+        if not scope.settings.full_state:
+            is_stale |= self._stored is not view.fold
+        records = [outline_record(channel, outline)] if outline else []
+        if is_delta(self._loop.channels[channel]) and not is_stale:
+            records.append(
+                {"channel": channel, "check": check_of(view.items if scope.settings.full_state else view.short)}
+            )
+        for record in records if self._saved_id and not scope.thread.is_deleted else ():
+            write_record(scope.store, scope.at(self._saved_id), record, view.overhead)
+        summary = view.summary or self._first_summary
+        # A run that saved nothing may have an update in its channel that is still only a pending write.
+        has_saved = not self._loaded or self._saved_id != self._loaded.saved.checkpoint["id"]
+        stop = Stop(
+            self._saved_id, view if has_saved else None, self._sends, Loaded(summary and Clue(summary.item), outline)
+        )
+        settle_unasked(scope, view, occasion, is_stale, stop)
+
+
+def run_in(engine: Engine, config: RunnableConfig, any_namespace: bool = False) -> Run | None:
+    """The joined run that makes a save with this config; or, in `any_namespace`, the one whose task has it."""
+    where = config["configurable"]
+    run = where.get(engine.key)
+    if not (isinstance(run, Run) and run.is_joined and run.scope.engine.shared is engine.shared):
+        return None
+    is_here = any_namespace or run.scope.namespace == where.get("checkpoint_ns", "")
+    return run if is_here and run.scope.thread.id == str(where.get("thread_id")) else None
+
+
+class _Input:
+    """Which of the last messages came with the run's input, and have had no answer since."""
+
+    def __init__(self) -> None:
+        self._before: list[Item] | None = None
+        self._end: int | None = None
+
+    @property
+    def is_new(self) -> bool:
+        """The run began with an input, and is not going on from a pause."""
+        return self._before is not None
+
+    def is_coming(self, items: list[Item]) -> None:
+        self._before = items
+
+    def has_come(self, items: list[Item]) -> None:
+        self._end = len(items) if self._end is None else self._end
+
+    def unanswered(self, items: list[Item], may_cut_results: bool) -> int:
+        reply = next((i for i in reversed(range(len(items))) if role_of(items[i]) == "assistant"), -1)
+        least = 0 if may_cut_results else max(1, len(items) - 1 - reply)
+        if self._before is None or self._end is None or reply >= self._end:
+            return least
+        known, start = {id_of(item) or mark_of(item) for item in self._before}, min(self._end, len(items))
+        while start and (id_of(items[start - 1]) or mark_of(items[start - 1])) not in known:
+            start -= 1
+        return max(least, len(items) - start)
+
+
+class _Pace:
+    """How fast the view fills, so that the next summary can be begun in time to be there at the bound."""
+
+    def __init__(self) -> None:
+        self._since, self._lowest = time.monotonic(), float("inf")
+
+    def due(self, load: float, summary_seconds: float) -> float:
+        now = time.monotonic()
+        if load < self._lowest:
+            self._since, self._lowest = now, load
+        rate = (load - self._lowest) / max(now - self._since, 1e-3)
+        return min(1.0, max(0.7, BOUND - 1.3 * rate * summary_seconds))

@@ -1,0 +1,118 @@
+"""Compaction after `update_state`, and after a run that could not be joined: all that we see of them is saves."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
+
+from ..adapter.channels import ends_run, find_slot, is_per_call, live_list, message_channels, stops_run
+from ..adapter.loop import live_channels
+from ..adapter.names import ERROR, INTERRUPT
+from ..archive.history import summaries
+from ..plan.limits import BOUND
+from ..plan.messages import Item
+from .engine import Scope
+from .pruning import prune_as_it_goes
+from .rest import Stop, settle_unasked
+from .shorten import Gauge, Occasion, overflow_in
+from .threads import Loaded
+from .view import View
+
+_CURE = "add saver.middleware() to create_agent's middleware, or saver.node() before the model's node"
+
+
+def saved(scope: Scope, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> None:
+    state, slot = scope.state, find_slot(checkpoint, scope.settings.channel)
+    state.last_saved, is_at_end = checkpoint["id"], ends_run(checkpoint, metadata)
+    with scope.harmless():
+        if checkpoint["id"] in state.stops:
+            scope.store.will_block()
+            _stopped(scope, checkpoint["id"])
+        elif slot is None:
+            if is_at_end and not is_per_call(scope.namespace):
+                warn_of_channel(scope, checkpoint["channel_values"])
+        elif is_at_end:
+            if not is_per_call(scope.namespace):
+                _at_rest(scope, slot.items, None, is_run=metadata.get("source") == "loop")
+        elif slot.items and metadata.get("source") == "loop":
+            _warn_if_outgrown(scope, slot.items)
+
+
+def may_stop(writes: Sequence[tuple[str, Any]]) -> bool:
+    return any(channel in (ERROR, INTERRUPT) for channel, _ in writes) and stops_run(dict(writes))
+
+
+def stopped(scope: Scope, checkpoint_id: str, writes: Sequence[tuple[str, Any]]) -> None:
+    scope.store.will_block()
+    state, error = scope.state, dict(writes).get(ERROR)
+    state.stops[checkpoint_id] = error if isinstance(error, BaseException) else state.stops.get(checkpoint_id)
+    with scope.harmless():
+        # Writes may overtake their checkpoint, and then `saved` takes it from here.
+        if state.last_saved >= checkpoint_id or scope.store.get(scope.at(checkpoint_id)):
+            _stopped(scope, checkpoint_id)
+
+
+def _stopped(scope: Scope, checkpoint_id: str) -> None:
+    claimed = scope.state.stops.pop(checkpoint_id, False)
+    if claimed is not False:
+        _at_rest(scope, None, claimed if isinstance(claimed, BaseException) else None, True, checkpoint_id)
+
+
+def _at_rest(
+    scope: Scope, items: list[Item] | None, error: BaseException | None, is_run: bool, stopped_at: str = ""
+) -> None:
+    """`items` is the list, if the checkpoint holds it."""
+    state, loaded, is_stale = scope.state, scope.state.loaded, False
+    if items is None:
+        head = scope.head()
+        if head is None:
+            return
+        items, is_stale = head.items, head.slot.is_delta
+    view = View(scope, saves_at_once=False)
+    has_come_back = view.follow(items)
+    if (
+        scope.namespace
+        and not stopped_at
+        and view.is_copy_of(live_list(live_channels(scope.config), scope.settings.channel))
+    ):
+        return  # it takes its parent's summary when it is next loaded
+    if is_run and has_come_back and len(summaries(items, view.archive)) == 1 and len(items) > len(view.items):
+        state.resends += 1
+    elif is_run and all(map(operator.is_, loaded.unfolded, items)):
+        state.resends = 0
+    view.remember(loaded.outline, loaded.clue)
+    occasion = Occasion()
+    if error:
+        view.meter.follow(view.short)
+        overflow = overflow_in(scope, error, view.meter.tokens, failed_before=False)
+        occasion = Occasion("overflow", overflow=overflow) if overflow else occasion
+    is_stale = is_stale or has_come_back or bool(view.fold.before)
+    settle_unasked(scope, view, occasion, is_stale, Stop(stopped_at, loaded=loaded))
+    if not (scope.settings.time_travel or scope.namespace):
+        prune_as_it_goes(scope, view, loaded.name, None)
+    state.loaded = Loaded()
+    if not (scope.namespace or scope.thread.runs):
+        scope.thread.counts.keep_only(view.short)
+        scope.thread.end_turn()
+
+
+def _warn_if_outgrown(scope: Scope, items: list[Item]) -> None:
+    view = View(scope, saves_at_once=False)
+    view.items = view.short = items
+    if not scope.state.has_node and Gauge.of(view).load > BOUND:
+        message = (
+            "Thread %r is only compacted between runs, which is no longer enough: the saver could not join the run, as "
+            "this LangGraph release is unknown or get_tuple was called from another thread. To compact inside it, %s."
+        )
+        scope.reporter.warn_once("unjoined", message, scope.thread.id, _CURE)
+
+
+def warn_of_channel(scope: Scope, values: Mapping[str, Any]) -> None:
+    name = scope.settings.channel
+    if isinstance(value := values.get(name), list | tuple) and value:
+        message = "Thread %r is not compacted: channel %r is not a list of messages, dicts or (role, text) pairs."
+        scope.reporter.warn_once("shape", message, scope.thread.id, name)
+    elif value is None and (others := message_channels(values)):
+        message = "Thread %r is not compacted: it has no message list in channel %r. Pass channel= one of: %s."
+        scope.reporter.warn_once("channel", message, scope.thread.id, name, ", ".join(map(repr, others)))

@@ -1,0 +1,163 @@
+"""The constructor's arguments, checked once, so that a mistake shows at start-up and not on turn 200."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import Runnable, RunnableConfig
+
+from .extras import require
+from .plan.limits import Limits
+from .plan.tokens import token_counter_from
+from .reports import Compaction
+from .strategies.digest import Digest
+from .strategies.planner import Policy
+from .strategies.simple import Strategy
+from .strategies.summarize import Summarize
+from .strategies.writer import Summarizer, chat_model_in
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: Policy
+    limits: Limits
+    given_limits: Mapping[str, Any]
+    """`trigger`, `keep` and `context_window` as they were passed, for a run that changes some of them."""
+    summarizer: Summarizer | None
+    channel: str
+    background: bool
+    auto_recall: bool
+    full_state: bool
+    time_travel: bool
+    on_compaction: Callable[[Compaction], object] | None
+
+    def limits_for(self, config: RunnableConfig) -> Limits:
+        own = config["configurable"].get("compaction")
+        if own is None:
+            return self.limits
+        is_known = isinstance(own, Mapping) and own.keys() <= self.given_limits.keys()
+        _expect("compaction", own, is_known, f"a dict with any of {', '.join(self.given_limits)}")
+        try:
+            return Limits.parse(**{**self.given_limits, **own})
+        except (TypeError, ValueError) as error:
+            raise ValueError(f'in the config\'s "compaction", {error}') from None
+
+
+def checked(
+    *,
+    model: Any,
+    trigger: Any,
+    keep: Any,
+    strategy: Any,
+    summarizer: Any,
+    summary_prompt: Any,
+    summary_prefix: Any,
+    summary_timeout: Any,
+    token_counter: Any,
+    context_window: Any,
+    pin: Any,
+    channel: Any,
+    background: Any,
+    auto_recall: Any,
+    full_state: Any,
+    time_travel: Any,
+    on_compaction: Any,
+) -> Settings:
+    _expect("channel", channel, isinstance(channel, str) and channel, "the name of a state key, such as 'messages'")
+    _expect("summary_prefix", summary_prefix, isinstance(summary_prefix, str), "a string")
+    switches = {
+        "background": background,
+        "auto_recall": auto_recall,
+        "full_state": full_state,
+        "time_travel": time_travel,
+    }
+    for name, switch in switches.items():
+        _expect(name, switch, isinstance(switch, bool), "True or False")
+    _expect(
+        "summary_timeout", summary_timeout, summary_timeout is None or _is_positive(summary_timeout), "seconds above 0"
+    )
+    for name, function in (("pin", pin), ("on_compaction", on_compaction)):
+        plain = callable(function) and not inspect.iscoroutinefunction(function)
+        _expect(name, function, function is None or plain, "a plain function of one argument")
+    prompt = _template(summary_prompt)
+
+    model, summarizer = _resolved("model", model), _resolved("summarizer", summarizer)
+    _expect("model", model, model is None or chat_model_in(model), "a chat model or 'provider:name'")
+    usable = summarizer is None or callable(summarizer) or isinstance(summarizer, Runnable)
+    _expect("summarizer", summarizer, usable, "a chat model, a Runnable or a function from messages to text")
+
+    window = _window_of(model) if context_window is None else context_window
+    given = {"trigger": trigger, "keep": keep, "context_window": window}
+    limits = Limits.parse(**given)
+    writer = model if summarizer is None else summarizer
+    strategies = _strategies(strategy, writer is not None)
+    writer_window = limits.window if summarizer is None else _window_of(summarizer)
+    writes = any(isinstance(each, Summarize) for each in strategies)
+    return Settings(
+        Policy(strategies, token_counter_from(token_counter), summary_prefix, pin),
+        limits,
+        given,
+        Summarizer(writer, prompt, summary_prefix, summary_timeout, writer_window, limits.trigger) if writes else None,
+        channel,
+        on_compaction=on_compaction,
+        **switches,
+    )
+
+
+def _expect(argument: str, value: object, holds: object, wanted: str) -> None:
+    if not holds:
+        raise ValueError(f"{argument}={value!r} will not do; pass {wanted}")
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+
+
+def _resolved(argument: str, model: Any) -> Any:
+    if not isinstance(model, str):
+        return model
+    chat_models = require("langchain.chat_models", "langchain", f"{argument}={model!r}")
+    try:
+        return chat_models.init_chat_model(model)
+    except ValueError as error:
+        raise ValueError(f"{argument}={model!r} could not be created: {error}") from error
+
+
+def _window_of(model: Any) -> int | None:
+    chat: BaseChatModel | None = chat_model_in(model)
+    profile = getattr(chat, "profile", None)
+    # Ollama cuts a longer prompt to `num_ctx` without a word, whatever the model could take.
+    window = getattr(chat, "num_ctx", None) or (
+        profile.get("max_input_tokens") if isinstance(profile, Mapping) else None
+    )
+    return window if isinstance(window, int) else None
+
+
+def _template(prompt: Any) -> str:
+    """A `str.format` template, as in LangChain. Where other braces would break that, they are taken as text."""
+    _expect(
+        "summary_prompt", prompt, isinstance(prompt, str) and "{messages}" in prompt, "a string that holds {messages}"
+    )
+    try:
+        if "\0" in prompt.format(messages="\0", max_words=0):
+            return str(prompt)
+    except (KeyError, IndexError, ValueError, AttributeError):
+        pass
+    return re.sub(r"\{(?:messages|max_words)\}|[{}]", lambda m: m[0] * 2 if len(m[0]) == 1 else m[0], prompt)
+
+
+def _strategies(given: Any, has_writer: bool) -> tuple[Strategy | Summarize, ...]:
+    if given is None:
+        return (Summarize() if has_writer else Digest(),)
+    chain = tuple(given) if isinstance(given, list | tuple) else (given,)
+    _expect("strategy", given, chain, "at least one strategy")
+    for each in chain:
+        is_async = inspect.iscoroutinefunction(each)
+        usable = isinstance(each, Summarize) or (callable(each) and not isinstance(each, type) and not is_async)
+        _expect("strategy", each, usable, "an instance such as Trim(), or a plain function of a Span")
+        if isinstance(each, Summarize) and not has_writer:
+            raise ValueError("strategy=Summarize() needs model or summarizer; Digest() works without either")
+    return chain

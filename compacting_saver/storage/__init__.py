@@ -1,1 +1,0 @@
-"""What is stored, in which form, and how it is read back."""
