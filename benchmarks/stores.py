@@ -81,6 +81,11 @@ class Store(contextlib.ExitStack):
             sizes |= dict.fromkeys(["checkpoint_blobs", "checkpoint_writes"], "length(blob)")
         return sum(self.sql(f"SELECT coalesce(sum({size}), 0) FROM {table}")[0][0] for table, size in sizes.items())
 
+    def holds(self, text):
+        """Whether any row of a database has these bytes."""
+        tables = ["writes"] if self.kind == "sqlite" else ["checkpoint_blobs", "checkpoint_writes"]
+        return any(text in str(row) for table in ["checkpoints", *tables] for row in self.sql(f"SELECT * FROM {table}"))
+
     def sql(self, statement):
         if self.kind == "sqlite":
             connection = sqlite3.connect(self.location, isolation_level=None)

@@ -1,8 +1,9 @@
 """What the saver tells its users about a thread. None of it holds message text, but for a status's summary."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
@@ -47,7 +48,7 @@ class Status:
 
 
 def as_dict(compaction: Compaction) -> dict[str, Any]:
-    return asdict(compaction) | {"time": compaction.time.isoformat()}
+    return copy.deepcopy(vars(compaction)) | {"time": compaction.time.isoformat()}
 
 
 def from_log(entries: Iterable[dict[str, Any]], thread_id: str, namespace: str) -> list[Compaction]:

@@ -57,11 +57,11 @@ def test_compact_inspect_history_and_restore(database, run):
 
     table = run("COMPACT", where, "--trigger", "Messages:40", "--keep", "MESSAGES=4")
     assert [[*line.split()[:2], line.split()[-1]] for line in table.splitlines()[1:3]] == [
-        ["100", "5", "long"],
-        ["40", "5", "medium"],
+        ["100", "6", "long"],
+        ["40", "6", "medium"],
     ]
     listed = {entry["thread_id"]: entry for entry in json.loads(run("inspect", where, "--json"))}
-    assert [(listed[name]["messages"], listed[name]["compactions"]) for name in ("long", "short")] == [(5, 1), (4, 0)]
+    assert [(listed[name]["messages"], listed[name]["compactions"]) for name in ("long", "short")] == [(6, 1), (4, 0)]
     details = json.loads(run("inspect", where, "long", "--json"))
     assert details["compactions"][0]["messages_before"] == 100
     assert details["summary"].splitlines()[0] in run("inspect", where, "long")
@@ -71,7 +71,7 @@ def test_compact_inspect_history_and_restore(database, run):
     assert lines[-3]["tool_calls"][0]["function"] == {"name": "lookup", "arguments": '{"city": "Oslo"}'}
     assert run("history", where, "long").startswith("user:\n    question <0>\nassistant:\n")
 
-    assert "5 messages before, 100 after" in run("restore", where, "long")
+    assert "6 messages before, 100 after" in run("restore", where, "long")
     assert chat(database.connect()).get_state(thread("long")).values["messages"] == long
 
 
@@ -104,7 +104,7 @@ def test_one_bad_thread_does_not_stop_the_rest(database, run):
     database.sql(f"UPDATE {garble} WHERE thread_id = 'b'")
     errors = run("compact", database.location, "a", "b", "nobody", "c", "--trigger", "messages:8", status=1)
     assert [line.split("'")[1] for line in errors.splitlines()] == ["b", "nobody"]
-    assert [CompactingSaver(database.connect()).status(thread(name)).messages for name in "ac"] == [3, 3]
+    assert [CompactingSaver(database.connect()).status(thread(name)).messages for name in "ac"] == [4, 4]
 
 
 def test_an_encrypted_store(database, run, monkeypatch):
@@ -145,13 +145,33 @@ def test_the_applications_own_types_survive_a_restore(database, run):
     assert graph.get_state(CONFIG).values == {"messages": transcript(20), "cart": Cart(["tea"])}
 
 
-def test_a_delta_thread_is_compacted_once_a_snapshot_bears_the_guess_out(database, run):
+def test_a_delta_thread_is_read_only_once_a_run_has_vouched_for_its_list(database, run):
     talk(database, chat(database.connect(), state=DeltaState), 30)
-    run("compact", database.location, "--trigger", "messages:8")
+    assert "reducer is unknown" in run("compact", database.location, "--trigger", "messages:8", status=1)
     saver = CompactingSaver(database.connect())
     talk(database, chat(saver, state=DeltaState), [30])
-    assert saver.status(CONFIG).messages == 5
-    assert saver.history(CONFIG) == transcript(31)
+    run("compact", database.location, "--trigger", "messages:8")
+    talk(database, chat(saver, state=DeltaState), [31])
+    assert saver.status(CONFIG).messages == 6
+    assert saver.history(CONFIG) == transcript(32)
+
+
+def test_history_prints_what_openais_format_has_no_place_for(database, run):
+    image = HumanMessage([{"type": "image", "file_id": "file-7"}], id="photo")
+    fill(database, t=[image, call(0, raw=b"\xff"), result(0), *transcript(1)])
+    lines = [json.loads(line) for line in run("history", database.location, "t", "--json").splitlines()]
+    assert [line["id"] for line in lines] == ["photo", "call0", "result0", "h0", "re-h0"]
+    assert lines[0]["content"] == image.content
+    assert lines[1]["tool_calls"][0]["function"]["name"] == "lookup"
+
+
+def test_erase(database, run):
+    fill(database, t=[user(99, "My card is 4111-2222."), *transcript(20)[1:]])
+    run("compact", database.location, "--trigger", "messages:8")
+    out = run("erase", database.location, "t", "h99", "--prune", "--trigger", "messages:8")
+    assert ("cannot prune" in out) == (database.kind == "sqlite") == database.holds("4111-2222")
+    assert "4111" not in run("history", database.location, "t") + run("inspect", database.location, "t")
+    assert "no message with the id 'h99'" in run("erase", database.location, "t", "h99", status=1)
 
 
 def test_a_mistake_gives_one_line_and_leaves_nothing_behind(tmp_path, run, open_store, postgres_url):
@@ -240,7 +260,7 @@ def test_ctrl_c_leaves_every_thread_whole(database):
         130,
     )
     saver = CompactingSaver(database.connect())
-    assert {saver.status(thread(name)).messages for name in names} == {3, 40}
+    assert {saver.status(thread(name)).messages for name in names} == {4, 40}
     assert all(saver.history(thread(name)) == transcript(20) for name in names)
 
 
@@ -265,6 +285,7 @@ def test_ctrl_c_inside_the_deserializer_is_not_lost(database, run, monkeypatch, 
 
 def test_the_demo(run):
     out = run("demo")
-    assert "user: My name is Ingrid" in out.partition("opens with")[2]
-    assert "Tuesday" not in out
+    assert "My name is Ingrid" in out.partition("opens with")[2]
+    assert out.index("Tuesday") < out.index("Thursday")
+    assert out.count("What about day") <= 1
     assert "has 120 messages, each as it was said" in out

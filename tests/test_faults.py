@@ -26,6 +26,7 @@ from .support import (
     talk,
     transcript,
     user,
+    without_notes,
 )
 
 
@@ -65,7 +66,7 @@ def test_a_failed_write_leaves_the_thread_as_it_was_and_the_summary_is_not_paid_
     graph, inner.refuses = chat(saver), kind
     talk(memory, graph, 4)
     assert loaded(memory, graph) == transcript(4)
-    assert [(c.strategy, c.error) for c in seen] == [("", f"OSError: {kind} refused")]
+    assert [(c.strategy, c.error) for c in seen] == [("", "OSError")]
     assert len(warned()) == 1
     inner.refuses = None
     talk(memory, graph, [4])
@@ -79,16 +80,16 @@ def test_no_archive_write_is_over_400_kb_however_large_the_span_or_a_message(mem
     messages = [*(user(n, filler(4000)) for n in range(100)), user(100, filler(300_000)), *transcript(range(101, 140))]
     chat(inner).update_state(CONFIG, {"messages": messages}, as_node="model")
     saver, inner.refuses = CompactingSaver(inner, **SMALL), "large"
-    assert memory.call(saver, "compact", CONFIG).messages_after == 5
+    assert memory.call(saver, "compact", CONFIG).messages_after == 6
     assert memory.call(saver, "history", CONFIG) == messages
 
 
 @pytest.mark.parametrize("name", ["sqlite-sync", "postgres-async"])
 @pytest.mark.parametrize("damage", ["missing", "garbled"])
-def test_a_damaged_part_is_named_and_the_thread_goes_on(open_store, name, damage):
+def test_a_damaged_part_is_named_and_the_thread_goes_on(open_store, name, damage, warned):
     store = open_store(name)
     talk(store, chat(CompactingSaver(store.connect(), **SMALL)), 10)
-    ((part,),) = store.sql("SELECT checkpoint_ns FROM checkpoints WHERE checkpoint_ns LIKE '%-4-%'")
+    ((part,),) = store.sql("SELECT checkpoint_ns FROM checkpoints WHERE checkpoint_ns LIKE '%-7-%'")
     garble = "checkpoints SET checkpoint = x'c1'" if store.kind == "sqlite" else "checkpoint_blobs SET blob = '\\xc1'"
     store.sql(
         f"{'DELETE FROM checkpoints' if damage == 'missing' else f'UPDATE {garble}'} WHERE checkpoint_ns = '{part}'"
@@ -96,9 +97,14 @@ def test_a_damaged_part_is_named_and_the_thread_goes_on(open_store, name, damage
     saver = CompactingSaver(store.connect(), **SMALL)
     talk(store, chat(saver), range(10, 16))
     assert_short_and_valid(loaded(store, chat(saver)))
-    for method, args in (("history", ()), ("restore", ()), ("search", ("question",))):
+    for method in ("history", "restore"):
         with pytest.raises(ArchiveError, match=f"{part}.* of thread 't'"):
-            store.call(saver, method, CONFIG, *args)
+            store.call(saver, method, CONFIG)
+    left = transcript([*range(7), *range(8, 16)])
+    assert store.call(saver, "history", CONFIG, skip_missing=True) == left
+    assert store.call(saver, "history", CONFIG, limit=20, skip_missing=True) == left[-20:]
+    assert store.call(saver, "search", CONFIG, "question 3", 1)[0].id in ("h3", "re-h3")
+    assert ["search covers only what is left" in warning for warning in warned()] == [True]
 
 
 def test_turns_that_arrive_while_a_summary_is_written_do_not_wait_and_survive(store):
@@ -169,7 +175,7 @@ def test_a_thread_that_outruns_its_summarizer_stays_bounded_and_each_span_is_sti
     short = loaded(store, graph)
     assert_short_and_valid(short)
     assert short[0].text == f"{PREFIX}\n\nnotes"
-    assert gate.read + ids(short[1:]) == ids(transcript(40))
+    assert gate.read + ids(without_notes(short)[1:]) == ids(transcript(40))
     assert store.call(saver, "history", CONFIG) == transcript(40)
 
 
@@ -184,7 +190,7 @@ def test_a_thousand_threads_that_cross_together_share_a_few_workers(open_store, 
     assert threading.active_count() - before <= 45
     gate.open.set()
     store.call(saver, "flush")
-    assert {len(loaded(store, graph, config)) for config in configs} == {5}
+    assert {len(loaded(store, graph, config)) for config in configs} == {6}
 
 
 @pytest.mark.parametrize("background", [False, True])

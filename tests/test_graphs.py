@@ -295,7 +295,7 @@ def test_a_delta_thread_is_not_compacted_on_a_guess(memory, warned):
     assert memory.call(saver, "compact", CONFIG) is None
     assert "reducer is unknown" in warned()[0]
     loaded(memory, chat(saver, state=RedactingState))
-    assert memory.call(saver, "compact", CONFIG).messages_after == 5
+    assert memory.call(saver, "compact", CONFIG).messages_after == 6
 
 
 def test_a_deep_agent(store, durability):
@@ -340,7 +340,7 @@ def test_prune_loses_nothing(open_store, name, state, durability):
         store.call(saver, "prune", ["t"])
         assert loaded(store, graph) == before
     assert store.call(saver, "history", CONFIG) == transcript(10)
-    assert len(store.call(saver, "compactions", CONFIG)) == 4
+    assert len(store.call(saver, "compactions", CONFIG)) == 7
     assert len(store.call(saver, "list", CONFIG)) < 8
 
 

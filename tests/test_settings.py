@@ -10,7 +10,7 @@ from langgraph.graph import START, StateGraph, add_messages
 
 from compacting_saver import ClearToolResults, CompactingSaver, Summarize, Trim
 
-from .support import CONFIG, SMALL, answer, chat, compacted, filler, summarizer, transcript, user
+from .support import CONFIG, SMALL, answer, chat, compacted, filler, summarizer, transcript, user, without_notes
 
 
 def hundreds(count):
@@ -28,6 +28,7 @@ def words(messages):
         (("messages", 12), 12),
         (["messages", 12], 12),
         (("tokens", 1500), 15),
+        (("tokens", 0.8 * 1874), 15),
         (("fraction", 0.5), 20),
         ([("messages", 30), ("tokens", 1400)], 14),
         ({"messages": 30, "tokens": 1400}, 30),
@@ -53,7 +54,7 @@ def test_the_default_is_32000_tokens_and_none_is_never(trigger, count, fires):
 def test_keep_says_how_much_of_the_end_stays(keep, kept):
     model = summarizer(profile={"max_input_tokens": 4000})
     short, _ = compacted(hundreds(20), model, trigger=("fraction", 0.5), keep=keep, token_counter=words)
-    assert short[1:] == hundreds(20)[-kept:]
+    assert without_notes(short)[1:] == hundreds(20)[-kept:]
 
 
 def test_keep_gives_way_where_it_would_stay_over_the_trigger():
@@ -89,6 +90,9 @@ def test_keep_gives_way_where_it_would_stay_over_the_trigger():
         ({"pin": True}, "pin=True"),
         ({"channel": ""}, "channel=''"),
         ({"background": "no"}, "background='no'"),
+        ({"full_state": 1}, "full_state=1"),
+        ({"auto_recall": "yes"}, "auto_recall='yes'"),
+        ({"time_travel": False}, "time_travel=False needs a saver that can prune.*InMemorySaver cannot"),
         ({"on_compaction": []}, r"on_compaction=\[\]"),
     ],
 )
@@ -134,7 +138,7 @@ def test_a_channel_that_the_graph_lacks_gets_one_warning(channel, warned):
     builder = StateGraph(Chatlog).add_node("model", lambda s: {"chatlog": [answer(s["chatlog"])], "notes": ["x"]})
     outputs = [builder.add_edge(START, "model").compile(saver).invoke({"chatlog": [user(n)]}, CONFIG) for n in range(9)]
     if channel == "chatlog":
-        assert (warned(), len(outputs[-1]["chatlog"])) == ([], 7)
+        assert (warned(), len(outputs[-1]["chatlog"])) == ([], 8)
     else:
         assert [warning.endswith("one of: 'chatlog'.") for warning in warned()] == [True]
 

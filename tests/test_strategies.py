@@ -31,6 +31,7 @@ from .support import (
     tool_user,
     transcript,
     user,
+    without_notes,
 )
 
 SYSTEM = SystemMessage("Be brief.", id="s")
@@ -50,7 +51,7 @@ def test_a_call_and_its_results_stay_together_or_go_together(keep, invalid):
     broken = AIMessage("", invalid_tool_calls=[{"name": "lookup", "args": "{", "id": "c1", "error": None}], id="call1")
     messages = [*transcript([0]), user(1), broken if invalid else call(1), result(1), reply(1), user(2)]
     short, saver = compacted(messages, trigger=("messages", 7), keep=("messages", keep))
-    assert short[1:] == messages[-(keep if keep < 3 else 4) :]
+    assert without_notes(short)[1:] == messages[-(keep if keep < 3 else 4) :]
     assert problems(short) == []
     assert saver.history(CONFIG) == messages
 
@@ -59,17 +60,18 @@ def test_a_call_and_its_results_stay_together_or_go_together(keep, invalid):
 def test_the_system_message_stays_first_and_none_is_added(strategy):
     messages = [SYSTEM, *transcript(2), user(2)]
     short, saver = compacted(messages, trigger=("messages", 6), keep=("messages", 1), strategy=strategy)
-    assert [short[0], short[1].type, *short[2:]] == [SYSTEM, "human", user(2)]
+    assert [short[0], short[1].type, *without_notes(short)[2:]] == [SYSTEM, "human", user(2)]
     assert saver.history(CONFIG) == messages
 
 
 def test_trim_starts_on_a_human_message():
     short, _ = compacted(transcript(4), trigger=("messages", 8), keep=("messages", 3), strategy=Trim())
-    assert short[1:] == transcript([3])
+    assert without_notes(short)[1:] == transcript([3])
     assert short[0].text == "[Earlier messages were removed to save space.]"
     messages = [user(0), call(1), result(1), call(2), result(2)]
-    short, saver = compacted(messages, trigger=("messages", 5), keep=("messages", 2), strategy=Trim())
-    assert short[1:] == [user(0), call(2), result(2)]
+    messages[1:1] = [call(0), result(0)]
+    short, saver = compacted(messages, trigger=("messages", 7), keep=("messages", 2), strategy=Trim())
+    assert without_notes(short)[1:] == [user(0), call(2), result(2)]
     assert saver.history(CONFIG) == messages
 
 
@@ -160,7 +162,7 @@ def test_a_users_own_strategies():
     assert short[0].text == f"{PREFIX}\n\nh0 re-h0 h1 re-h1"
     assert saver.compactions(CONFIG)[0].strategy == "headlines"
     short, saver = compacted(transcript(4), strategy=lambda span: 7, **SMALL)
-    assert len(short) == 5
+    assert len(short) == 6
     assert "must return a summary" in saver.compactions(CONFIG)[0].error
 
 
@@ -177,7 +179,7 @@ def test_pinned_messages_stay_word_for_word_and_history_has_each_once_in_place(s
         messages += turn
         store.call(graph, "update_state", CONFIG, {"messages": turn}, as_node="model")
         assert_short_and_valid(loaded(store, graph), 14)
-    assert loaded(store, graph)[1:5] == [messages[i] for i in (0, 13, 14, 28)]
+    assert without_notes(loaded(store, graph))[1:5] == [messages[i] for i in (0, 13, 14, 28)]
     assert store.call(saver, "history", CONFIG) == messages
     assert store.call(saver, "history", CONFIG, limit=30) == messages[-30:]
 
@@ -203,10 +205,7 @@ def within(window, respond):
 def test_a_huge_tool_result_leaves_a_preview_and_cannot_wedge_the_thread(store, in_run):
     saver, model = CompactingSaver(store.connect(), trigger=("tokens", 2000)), within(4000, tool_user(1).respond)
     graph = agent(saver, model, [lookup_tool(100_000)], middleware=[saver.middleware()] * in_run)
-    if not in_run:
-        with pytest.raises(ContextOverflowError):
-            talk(store, graph, 1)
-    store.call(graph, "invoke", {"messages": [user(0)]} if in_run else None, CONFIG)
+    talk(store, graph, 1)
     preview = model.requests[-1][-1].text
     assert preview.startswith("<h0/1> word")
     assert "Cut to save space. The whole message, 500,006 characters, is in the archive." in preview

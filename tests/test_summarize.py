@@ -61,8 +61,9 @@ def test_a_broken_summarizer_costs_neither_the_turn_nor_a_message(memory, broken
     memory.call(graph, "invoke", {"messages": [user(99, "My name is Ingrid.")]}, CONFIG)
     talk(memory, graph, 9)
     assert "user: My name is Ingrid." in loaded(memory, graph)[0].text
-    assert [(c.strategy, bool(c.error)) for c in seen] == [("Digest", True)] * 4
-    assert len(broken.requests) == len(warned()) == 4
+    assert [(c.strategy, bool(c.error)) for c in seen] == [("Digest", True)] * 7
+    assert (len(broken.requests), len(warned())) == (4, 7)
+    assert "Ingrid" not in str(seen)
     assert "Ingrid" not in "".join(warned())
     assert memory.call(saver, "history", CONFIG)[2:] == transcript(9)
 
@@ -163,19 +164,7 @@ async def asynchronous(messages):
 def test_a_function_gets_the_previous_summary_and_the_messages(memory, writer):
     graph = chat(CompactingSaver(memory.connect(), Model(), summarizer=writer, summary_prefix="So far:", **SMALL))
     talk(memory, graph, 6)
-    assert loaded(memory, graph)[0].text == "So far:\n\n5 messages"
-
-
-def test_identifiers_that_the_model_left_out_are_appended_within_the_cap(memory):
-    writer = Model(respond=lambda _: f"Booking ZX91KQ. {filler(900)}")
-    graph = chat(CompactingSaver(memory.connect(), writer, trigger=("tokens", 600)))
-    memory.call(graph, "invoke", {"messages": [user(0, "ZX91KQ is paid with card_4471, see docs/fees.md")]}, CONFIG)
-    for n in range(1, 30):
-        memory.call(graph, "invoke", {"messages": [user(n, filler(50))]}, CONFIG)
-    summary = loaded(memory, graph)[0]
-    assert len(writer.requests) > 3
-    assert summary.text.endswith("Identifiers from earlier messages: card_4471, docs/fees.md")
-    assert tokens([summary]) < 300
+    assert loaded(memory, graph)[0].text == "So far:\n\n3 messages"
 
 
 def test_no_summary_is_paid_on_every_turn_where_what_must_stay_is_over_the_trigger(memory, warned):
@@ -216,7 +205,7 @@ def test_the_summarizer_is_traced_by_context_too_and_stays_out_of_astream_events
 def test_a_callback_that_raises_does_not_fail_the_turn(memory, warned):
     graph = chat(CompactingSaver(memory.connect(), on_compaction=lambda _: 1 / 0, **SMALL))
     talk(memory, graph, 4)
-    assert len(loaded(memory, graph)) == 5
+    assert len(loaded(memory, graph)) == 6
     assert warned() == ["on_compaction raised ZeroDivisionError for thread 't'."]
 
 

@@ -1,19 +1,21 @@
-"""`inspect`, `compact`, `history` and `restore`. Each returns its exit status."""
+"""`inspect`, `compact`, `history`, `erase` and `restore`. Each returns its exit status."""
 
 import contextlib
 import sqlite3
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from typing import TypeVar
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 from langchain_core.messages import convert_to_openai_messages
 from langchain_core.runnables import RunnableConfig
 from tqdm import tqdm
 
 from .. import CompactingSaver, Compaction, Status
-from ..plan.messages import as_message, full_text_of, role_of
+from ..adapter.store import implements
+from ..plan.messages import Item, as_message, calls_of, content_of, field, full_text_of, id_of, role_of, to_json
+from ..reports import as_dict
 from .interrupts import uninterrupted
 from .stores import KEY_VARIABLE, Database, opened
 from .terminal import UserError, indented, json_line, one_line, row
@@ -43,6 +45,21 @@ def explain(error: Exception) -> str:
         if isinstance(error, UserError | ImportError)
         else f"{type(error).__name__}: {text}".partition("\n")[0]
     )
+
+
+def _saver(database: Database, options: Namespace) -> CompactingSaver:
+    try:
+        return CompactingSaver(
+            database.saver,
+            options.model,
+            trigger=options.trigger or ...,
+            keep=options.keep,
+            context_window=options.context_window,
+            channel=options.channel,
+            full_state=options.full_state,
+        )
+    except ValueError as error:
+        raise UserError(str(error)) from error
 
 
 class _Sweep:
@@ -78,7 +95,7 @@ class _Sweep:
 @contextlib.contextmanager
 def _thread(options: Namespace, writable: bool = False) -> Iterator[tuple[CompactingSaver, RunnableConfig, Status]]:
     with opened(options.store, writable) as database:
-        saver, config = CompactingSaver(database.saver, channel=options.channel), _config(options.thread)
+        saver, config = _saver(database, options), _config(options.thread)
         if not database.has_thread(options.thread):
             raise UserError(f"there is no thread {options.thread!r} in this store")
         status = saver.status(config)
@@ -96,7 +113,7 @@ def inspect(options: Namespace) -> int:
 def _inspect_store(options: Namespace) -> int:
     # The sizes are sorted in a temporary table, so that memory does not grow with the number of threads.
     with opened(options.store, writable=False) as database, contextlib.closing(sqlite3.connect("")) as sizes:
-        saver, sweep = CompactingSaver(database.saver, channel=options.channel), _Sweep(database, [])
+        saver, sweep = _saver(database, options), _Sweep(database, [])
 
         def measure(thread_id: str) -> tuple[int, int, int]:
             status = saver.status(_config(thread_id))
@@ -125,7 +142,7 @@ def _inspect_thread(options: Namespace) -> int:
             "tokens": status.tokens,
             "summary": status.summary,
         }
-        print(json_line(sizes | {"compactions": [asdict(c) | {"time": c.time.isoformat()} for c in compactions]}))
+        print(json_line(sizes | {"compactions": [*map(as_dict, compactions)]}))
         return 0
     print(one_line(f"Thread {options.thread}: {status.messages:,} messages, {status.tokens:,} tokens"))
     print(f"\n{row(*_SIZES, 'when, why and how')}" if compactions else "It has not been compacted.")
@@ -138,17 +155,7 @@ def _inspect_thread(options: Namespace) -> int:
 
 def compact(options: Namespace) -> int:
     with opened(options.store, writable=not options.dry_run) as database:
-        try:
-            saver = CompactingSaver(
-                database.saver,
-                options.model,
-                trigger=options.trigger or ...,
-                keep=options.keep,
-                context_window=options.context_window,
-                channel=options.channel,
-            )
-        except ValueError as error:
-            raise UserError(str(error)) from error
+        saver = _saver(database, options)
         return (_dry_run if options.dry_run else _compact)(saver, _Sweep(database, options.threads))
 
 
@@ -173,7 +180,7 @@ def _compact(saver: CompactingSaver, sweep: _Sweep) -> int:
             return None
         if done := saver.compact(_config(thread_id)):
             return done
-        raise UserError("it must all stay, or it has a DeltaChannel that only its own graph can rebuild")
+        raise UserError("all of it must stay")
 
     threads = before = after = 0
     for thread_id, done in sweep.each(visit):
@@ -192,9 +199,41 @@ def history(options: Namespace) -> int:
         items = saver.history(config)
     for item in items:
         if options.json:
-            print(*map(json_line, convert_to_openai_messages([as_message(item)], include_id=True)), sep="\n")
+            print(*map(json_line, _as_openai(item)), sep="\n")
         else:
             print(f"{role_of(item)}:\n{indented(full_text_of(item))}")
+    return 0
+
+
+def _as_openai(item: Item) -> list[dict[str, Any]]:
+    """What OpenAI's format has no place for, such as an image by `file_id`, is printed as it is."""
+    with contextlib.suppress(Exception):
+        return convert_to_openai_messages([as_message(item)], include_id=True)
+    ids = [call.get("id") for call in field(item, "tool_calls") or ()]
+    calls = [
+        {"type": "function", "id": identity, "function": {"name": name, "arguments": to_json(arguments)}}
+        for identity, (name, arguments) in zip_longest(ids, calls_of(item))
+    ]
+    optional = {"name": field(item, "name"), "tool_call_id": field(item, "tool_call_id"), "tool_calls": calls}
+    message = {"role": role_of(item), "content": content_of(item), "id": id_of(item)}
+    return [message | {key: value for key, value in optional.items() if value}]
+
+
+def erase(options: Namespace) -> int:
+    with uninterrupted(), _thread(options, writable=True) as (saver, config, _):
+        erased = saver.erase(config, options.ids)
+        can_prune = implements(saver.inner, "prune")
+        if options.prune and can_prune:
+            saver.prune([options.thread])
+    print(one_line(f"Erased from thread {options.thread}: {', '.join(erased) or 'nothing'}."))
+    if not can_prune:
+        print(
+            "This store cannot prune, so old checkpoints and archive parts keep the text until the thread is deleted."
+        )
+    elif not options.prune:
+        print("Old checkpoints and archive parts keep the text until the thread is pruned, as --prune does.")
+    if unknown := [identity for identity in options.ids if identity not in erased]:
+        raise UserError(f"thread {options.thread!r} has no message with the id {', '.join(map(repr, unknown))}")
     return 0
 
 

@@ -39,6 +39,16 @@ def _model(text: str) -> str:
     return f"{provider.lower()}:{name}" if colon else provider
 
 
+def _add_settings(sub: argparse.ArgumentParser) -> None:
+    several = "default: as in the library; repeat for any of several"
+    sub.add_argument("--trigger", type=_amount, action="append", metavar="UNIT:N", help=several)
+    sub.add_argument("--keep", type=_amount, metavar="UNIT:N", help="default: a quarter of the trigger")
+    sub.add_argument(
+        "--model", type=_model, metavar="PROVIDER:NAME", help="writes the summaries (default: Digest, without a model)"
+    )
+    sub.add_argument("--context-window", type=int, metavar="TOKENS", help="for fractions, if the model does not say")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="compacting-saver", description="Look after the message threads in a LangGraph checkpoint store."
@@ -47,7 +57,8 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(name, help=summary, description=summary)
-        sub.set_defaults(run=getattr(commands, name))
+        sub.set_defaults(run=getattr(commands, name), model=None, trigger=None, keep=None, context_window=None)
+        sub.add_argument("--full-state", action="store_true", help="the application passes full_state=True")
         sub.add_argument("store", metavar="STORE", help="a SQLite path or a postgresql:// URL")
         sub.add_argument(
             "--channel", default="messages", help="the state key that holds the messages (default: messages)"
@@ -62,23 +73,18 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("compact", "compact the threads that are over the trigger")
     sub.add_argument("threads", metavar="THREAD", nargs="*", help="default: every thread")
-    sub.add_argument(
-        "--trigger",
-        type=_amount,
-        action="append",
-        metavar="UNIT:N",
-        help="default: tokens:32000; repeat for any of several",
-    )
-    sub.add_argument("--keep", type=_amount, metavar="UNIT:N", help="default: a quarter of the trigger")
-    sub.add_argument(
-        "--model", type=_model, metavar="PROVIDER:NAME", help="writes the summaries (default: Digest, without a model)"
-    )
-    sub.add_argument("--context-window", type=int, metavar="TOKENS", help="for fractions, if the model does not say")
+    _add_settings(sub)
     sub.add_argument("--dry-run", action="store_true", help="write nothing and call no model")
 
     sub = command("history", "print a thread's full transcript")
     sub.add_argument("thread", metavar="THREAD")
     sub.add_argument("--json", action="store_true", help="one OpenAI-style message per line")
+
+    sub = command("erase", "remove messages from a thread for good, archived or not")
+    sub.add_argument("thread", metavar="THREAD")
+    sub.add_argument("ids", metavar="ID", nargs="+", help="as history --json shows them")
+    sub.add_argument("--prune", action="store_true", help="also drop the thread's old checkpoints, which hold the text")
+    _add_settings(sub)
 
     command("restore", "put a thread's original messages back in its list").add_argument("thread", metavar="THREAD")
     return parser

@@ -27,6 +27,10 @@ class Step:
     fold: Fold
     unsaved: Unsaved
 
+    @classmethod
+    def saved(cls, fold: Fold) -> "Step":
+        return cls(fold, Unsaved([], None, is_saved=True))
+
 
 class Job:
     def __init__(self) -> None:

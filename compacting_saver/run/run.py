@@ -31,7 +31,7 @@ from ..plan.messages import Item, id_of, mark_of, role_of
 from ..recall.auto import Recaller
 from ..reports import as_dict
 from .engine import Engine, Scope
-from .job import Step, Unsaved
+from .job import Step
 from .pruning import prune_as_it_goes
 from .rest import Stop, settle_unasked
 from .shorten import Gauge, Occasion, overflow_in, shorten
@@ -273,7 +273,7 @@ class Run:
 
     def _hand_up(self, is_finished: bool) -> None:
         """Tell the parent how this graph's list was shortened, so that it can undo that in what it is handed."""
-        parent, view, steps = self.parent, self.view, list(self.view.steps)
+        parent, view, steps = self.parent, self.view, [*self.view.inherited, *self.view.steps]
         if parent is None or self._has_handed_up:
             return
         own, their = summary_of(view.items, view.archive), parent.view.summary
@@ -284,7 +284,7 @@ class Run:
             if own and not (stored and view.archive.descends(stored.name, own.name)):
                 earlier = [(their, parent.view.short), (stored, parent.view.items)]
                 like = next((items for s, items in earlier if s and view.archive.descends(own.name, s.name)), [])
-                steps.insert(0, Step(unfolding(view.items, view.archive, like), Unsaved([], None, is_saved=True)))
+                steps.insert(0, Step.saved(unfolding(view.items, view.archive, like)))
                 handed = steps[0].fold.before
             with self.scope.thread.writing:
                 if parent.view.unfold_for(handed):

@@ -133,10 +133,11 @@ def shorten(view: View, occasion: Occasion, may_go_on: bool, due: float = 1.0) -
 def _compact(view: View, goal: Goal, gauge: Gauge, occasion: Occasion, may_go_on: bool) -> bool:
     scope, settings = view.scope, view.scope.settings
     job = scope.thread.job(view.origin)
-    is_slow = settings.summarizer or settings.background
     is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_take_effect(view.short))
-    if may_go_on and is_slow and not is_urgent:
-        if not job.is_planning and not (job.ready and job.ready.fold.moved_to(view.short, exactly=True)):
+    if may_go_on and not is_urgent:
+        # A strategy that needs no model is quick, so it can wait for the bound, or for the run to end.
+        is_slow = settings.summarizer or settings.background
+        if is_slow and not job.is_planning and not (job.ready and job.ready.fold.moved_to(view.short, exactly=True)):
             snapshot = snapshot_of(view, gauge)
             scope.in_background(job, lambda: job.planned(plan(scope, job, snapshot, goal, True)), queue=False)
         return False

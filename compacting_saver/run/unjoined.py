@@ -73,7 +73,7 @@ def _at_rest(
     has_come_back = view.follow(items)
     if (
         scope.namespace
-        and not stopped_at
+        and not error
         and view.is_copy_of(live_list(live_channels(scope.config), scope.settings.channel))
     ):
         return  # it takes its parent's summary when it is next loaded

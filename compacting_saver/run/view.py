@@ -34,6 +34,8 @@ class View:
         self.short: list[Item] = []
         self.fold = NO_FOLD
         self.steps: list[Step] = []
+        self.inherited: list[Step] = []
+        """The compactions that the list had been through when it was unfolded, or loaded whole."""
         self.reports: list[Compaction] = []
         self.meter = Meter(scope.thread.counts, scope.store.will_block)
         self.archive = scope.archive()
@@ -112,6 +114,7 @@ class View:
             fold = unfolding(self.items, self.archive, like)
             later = self.fold.moved_to(self.items) if self.fold.before else None
             self._set(fold.before, fold.then(later, fold.before) if later else fold)
+            self.inherited.insert(0, Step.saved(fold))
             return True
         return False
 
@@ -121,13 +124,21 @@ class View:
         if not (their and self.items) or (own and own.name == their.name):
             return False
         lineage = self.archive.lineage(their.name)
-        messages = [item for item in self.items if not self.archive.name_of(item)]
-        left = [id_of(item) for item in messages if not lineage.holds_any(their.name, [item])]
-        places = [i for i, item in enumerate(theirs) if not self.archive.name_of(item)][: len(left)]
-        is_ancestor = self.archive.descends(their.name, own.name) if own else self.origin == their.name.origin
-        if not is_ancestor or None in left or left != [id_of(theirs[i]) for i in places]:
+        places = [i for i, item in enumerate(theirs) if not self.archive.name_of(item)]
+        if own and self.archive.descends(their.name, own.name):
+            ours = [m for m in self.items if not (self.archive.name_of(m) or lineage.holds_any(their.name, [m]))]
+            whole = [theirs[i] for i in places]
+        elif self.origin == their.name.origin:  # at the first summary, and after an edit
+            ours, whole = (whole_history(each, self.archive, missing=[]) for each in (self.items, theirs))
+        else:
             return False
+        ids = [*map(id_of, ours)]
+        if None in ids or ids != [*map(id_of, whole[: len(ids)])]:
+            return False
+        shared = set(ids)
+        places = [i for i in places if id_of(theirs[i]) in shared]
         self._set(theirs[: max([their.at, *places]) + 1], NO_FOLD)
+        self.inherited = []
         return True
 
     def remember(self, outline: Outline | None, clue: Clue | None = None) -> None:
@@ -139,6 +150,7 @@ class View:
             and (fold := outline.fold_of(self.items))
         ):
             self._set(self.items, fold)
+            self.inherited = [Step.saved(fold)]
         else:
             self._clues += filter(None, [clue, outline and outline.clue])
 
@@ -154,7 +166,7 @@ class View:
         if lost := summary_of(self._lost, self.archive):
             self._clues.insert(0, Clue(lost.item))
             with contextlib.suppress(ArchiveError):
-                step, self._lost = Step(unfolding(self._lost, self.archive), Unsaved([], None, is_saved=True)), []
+                step, self._lost = Step.saved(unfolding(self._lost, self.archive)), []
                 if self.take(step):
                     return True
         self._lost = []
