@@ -23,9 +23,11 @@ try:
 except ImportError as error:
     sys.exit(f"The benchmarks need {error.name}: pip install '.[benchmark]'")
 
-SUITES = ("peers", "cost", "overhead", "waiting", "ageing", "paging", "operations", "recall")
+SUITES = ("peers", "cost", "long-run", "storage", "overhead", "waiting", "ageing", "paging", "operations", "recall")
 TARGETS = {
     "cost": targets.cost,
+    "long-run": targets.long_run,
+    "storage": targets.storage,
     "overhead": targets.below_the_trigger,
     "waiting": targets.waiting,
     "ageing": targets.ageing,
@@ -33,8 +35,8 @@ TARGETS = {
 }
 TRIGGER, KEEP = ("tokens", 8000), ("tokens", 2000)
 CAVEAT = (
-    "The models are fakes. So nothing here measures the quality of a model's summary, a provider's latency or its "
-    "prompt cache, and CPU leaves out the Postgres server's own."
+    "The models are fakes. So nothing here measures the quality of a model's summary or a provider's latency; "
+    "billed tokens come from a model of a prefix cache, and CPU leaves out the Postgres server's own."
 )
 
 
@@ -55,6 +57,10 @@ def parse():
     options = parser.parse_args()
     if options.data and not any(options.data.glob("*.jsonl")):
         parser.error(f"--data {options.data} holds no *.jsonl file")
+    try:
+        options.recorded = list(workloads.recorded(options.data)) if options.data else []
+    except workloads.BadData as error:
+        parser.error(str(error))
     options.stores = options.stores or (["postgres"] if options.url else ["sqlite"] if options.quick else list(KINDS))
     options.modes = options.modes or (["sync"] if options.quick else ["sync", "async"])
     if options.workloads is None:
@@ -67,7 +73,7 @@ def parse():
 def jobs(options, url):
     """Each is a table's name, the columns that its rows share, and what makes them."""
     threads = [workloads.synthetic(name, options.turns // (2 if options.quick else 1)) for name in options.workloads]
-    threads += workloads.recorded(options.data) if options.data else []
+    threads += options.recorded
     for kind in options.stores:
         for mode in options.modes:
             open_store, where = partial(Store, kind, mode == "async", url), {"store": f"{kind} {mode}"}

@@ -19,6 +19,10 @@ class Fake(BaseChatModel):
     respond: Any
     delay: float = 0.0
     requests: list = Field(default_factory=list)
+    replies: list = Field(default_factory=list)
+    pauses: list = Field(default_factory=list)
+    """The seconds between each answer and the next request."""
+    answered: float | None = None
 
     @property
     def _llm_type(self):
@@ -29,7 +33,11 @@ class Fake(BaseChatModel):
 
     def _answer(self, messages):
         self.requests.append(messages)
-        return ChatResult(generations=[ChatGeneration(message=self.respond(messages))])
+        self.replies.append(reply := self.respond(messages))
+        if self.delay and self.answered:
+            self.pauses.append(time.perf_counter() - self.answered - self.delay)
+        self.answered = time.perf_counter()
+        return ChatResult(generations=[ChatGeneration(message=reply)])
 
     def _generate(self, messages, stop=None, run_manager=None, **kwargs):
         if self.delay:

@@ -1,5 +1,6 @@
 """The other operations, at the usual size and at ten times it, each beside a yardstick from the same run."""
 
+import statistics
 import subprocess
 import sys
 import time
@@ -47,10 +48,27 @@ def library(open_store, quick):
                 ("history", "history", ()),
                 ("first search", "search", ("refund for the parcel",)),
                 ("next search", "search", ("which station code",)),
+                ("erase an archived message", "erase", (["h7"],)),
+                ("copy_thread", "copy_thread", ("copy",)),
                 ("restore", "restore", ()),
             ]:
-                seconds = _seconds(store.call, saver, method, CONFIG, *args)
+                thread = CONFIG["configurable"]["thread_id"] if method == "copy_thread" else CONFIG
+                seconds = _seconds(store.call, saver, method, thread, *args)
                 yield _row(label, f"{messages:,} messages", seconds, "the bare saver loading the thread", load)
+            store.call(saver, "compact", CONFIG)
+            yield from _turns(store, f"{messages:,} messages")
+
+
+def _turns(store, size):
+    """Each setting on a new saver, as after a restart. `full_state` goes last, since it unfolds the thread."""
+    given = [{"messages": [("assistant", "Yes."), ("user", t.given[0].text)]} for t in synthetic("chat", 6, 1).turns]
+    for setting in (None, "auto_recall", "full_state"):
+        graph = _graph(CompactingSaver(store.connect(), **{setting: True} if setting else {}))
+        first, *later = (_seconds(store.call, graph, "invoke", each, CONFIG) for each in given)
+        if setting is None:
+            plain = statistics.median(later), "a turn under default settings"
+        for label, seconds in (("first turn", first), ("later turns", statistics.median(later))):
+            yield _row(f"{label}, {setting or 'default settings'}", size, seconds, plain[1], plain[0])
 
 
 def _python(*arguments):

@@ -102,11 +102,6 @@ def _deepagents(setup):
     )
 
 
-def _ours_in_run(setup):
-    saver = setup.ours()
-    return setup.agent(saver, middleware=[saver.middleware()])
-
-
 def _merge(state, writes):
     return add_messages(
         state, [message for write in writes for message in (write if isinstance(write, list) else [write])]
@@ -118,10 +113,13 @@ class _DeltaState(AgentState):
 
 
 BARE, MIDDLEWARE, OURS = "bare saver", "SummarizationMiddleware", "ours"
+UNTRIMMED = f"{MIDDLEWARE}, untrimmed"
+"""By default it reads only the last 4,000 tokens, from a human message on: in one long run, nothing."""
+PRUNING = "ours, time_travel=False"
 PEERS = {
     BARE: lambda s: s.agent(),
     MIDDLEWARE: lambda s: s.agent(middleware=[SummarizationMiddleware(s.summarizer, **s.limits)]),
-    f"{MIDDLEWARE}, untrimmed": lambda s: s.agent(
+    UNTRIMMED: lambda s: s.agent(
         middleware=[SummarizationMiddleware(s.summarizer, **s.limits, trim_tokens_to_summarize=None)]
     ),
     "trim_messages": lambda s: s.agent(middleware=[_Trimming(s.trigger[1])]),
@@ -130,9 +128,11 @@ PEERS = {
     "ReducingSaver": _reducing_saver,
     OURS: lambda s: s.agent(s.ours()),
     "ours, Digest": lambda s: s.agent(CompactingSaver(s.inner, **s.limits)),
-    "ours, middleware()": _ours_in_run,
+    "ours, auto_recall": lambda s: s.agent(s.ours(auto_recall=True)),
 }
 VARIANTS = {
+    PRUNING: lambda s: s.agent(s.ours(time_travel=False)),
+    "ours, full_state": lambda s: s.agent(s.ours(full_state=True)),
     "ours, background": lambda s: s.agent(s.ours(background=True)),
     "ours, DeltaChannel": lambda s: s.agent(s.ours(), state_schema=_DeltaState),
     "bare saver, DeltaChannel": lambda s: s.agent(state_schema=_DeltaState),

@@ -6,8 +6,9 @@ matplotlib.use("Agg")
 from matplotlib import pyplot
 
 _OURS, _OTHERS = "#0b6e4f", "#9aa0a6"
-_LINES = {"bare saver": "#9aa0a6", "SummarizationMiddleware": "#d1495b", "ours": _OURS, "ours, middleware()": "#3a86c8"}
+_LINES = {"bare saver": _OTHERS, "SummarizationMiddleware, untrimmed": "#d1495b", "ours": _OURS}
 _BARS = {
+    "billed tokens, thousands": "Billed tokens, thousands",
     "CPU ms, mean": "CPU per turn, ms",
     "MB stored": "Stored, MB",
     "facts in view %": "Facts in view, %",
@@ -18,7 +19,7 @@ _BARS = {
 def plot(rows, title, path):
     bars = {key: label for key, label in _BARS.items() if rows[0][key] is not None}
     figure, axes = pyplot.subplot_mosaic(
-        [["prompt"] * len(bars), [*bars]], figsize=(11, 6), layout="constrained", height_ratios=[2, 3]
+        [["prompt"] * len(bars), [*bars]], figsize=(12, 6), layout="constrained", height_ratios=[2, 3]
     )
     figure.suptitle(title)
     for row in (row for row in rows if row["contender"] in _LINES):
@@ -30,7 +31,7 @@ def plot(rows, title, path):
         drawn = axes[key].barh(
             names, [row[key] for row in rows], color=[_OURS if name.startswith("ours") else _OTHERS for name in names]
         )
-        axes[key].bar_label(drawn, fmt="%.0f" if "%" in key else "%.1f", padding=2, fontsize=9)
+        axes[key].bar_label(drawn, fmt="%.1f" if key == "MB stored" else "%.0f", padding=2, fontsize=9)
         axes[key].set(title=label, xticks=[])
         axes[key].margins(x=0.25)
         axes[key].invert_yaxis()

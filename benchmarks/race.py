@@ -15,11 +15,12 @@ from langchain_core.messages import convert_to_messages
 from compacting_saver import CompactingSaver
 from compacting_saver.plan.tokens import TokenCounter
 
+from .billing import Bill
 from .fakes import Script, summarizer
 from .peers import PEERS, VARIANTS, Setup
 from .validity import problems
 
-CONFIG = {"configurable": {"thread_id": "benchmark"}}
+CONFIG = {"configurable": {"thread_id": "benchmark"}, "recursion_limit": 100_000}
 _order = random.Random(0)
 _size = TokenCounter().message
 
@@ -32,7 +33,7 @@ class Runner:
         self.script, self.summarizer = Script(workload, model_delay), summarizer(summary_delay)
         self.graph = (PEERS | VARIANTS)[name](Setup(store.connect(), self.script, self.summarizer, trigger, keep))
         self.cpu, self.latency, self.prompt_tokens, self.peaks = [], [], [], []
-        self.invalid_prompts, self.last_prompt, self._sizes = 0, [], {}
+        self.invalid_prompts, self.last_prompt, self.bill = 0, [], Bill()
 
     def take(self, turn, measured=True):
         given = self.script.begin(turn)
@@ -41,7 +42,8 @@ class Runner:
         if measured:
             self.cpu.append(time.process_time() - cpu)
             self.latency.append(time.perf_counter() - started)
-        self._requests, self.script.model.requests = self.script.model.requests, []
+        model = self.script.model
+        self._calls, model.requests, model.replies = zip(model.requests, model.replies, strict=True), [], []
 
     def trace(self, turn):
         """Take a turn for its peak memory. Tracing is slow, so it is not timed."""
@@ -51,11 +53,8 @@ class Runner:
         tracemalloc.stop()
 
     def read_prompts(self):
-        for prompt in self._requests:
-            for message in prompt:
-                if (message.id, len(message.content)) not in self._sizes:
-                    self._sizes[message.id, len(message.content)] = _size(message)
-            self.prompt_tokens.append(sum(self._sizes[message.id, len(message.content)] for message in prompt))
+        for prompt, reply in self._calls:
+            self.prompt_tokens.append(self.bill.add(prompt, reply))
             self.invalid_prompts += bool(problems(prompt)) or not prompt
             self.last_prompt = prompt
 
@@ -77,10 +76,13 @@ class Runner:
         live = {_letters(message.text) for message in self.last_prompt}
         evicted = [text for text in said[:-1] if text not in live]
         facts = self.workload.facts
+        for request, reply in zip(self.summarizer.requests, self.summarizer.replies, strict=True):
+            self.bill.add(request, reply)
         return {
             "contender": self.name,
             "prompt tokens, median": statistics.median(self.prompt_tokens),
             "prompt tokens, worst": max(self.prompt_tokens),
+            "billed tokens, thousands": self.bill.total / 1000,
             "prompts that some provider rejects": self.invalid_prompts,
             **spread("CPU ms", self.cpu),
             **spread("latency ms", self.latency),

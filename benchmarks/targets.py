@@ -8,7 +8,7 @@ from functools import partial
 from compacting_saver import CompactingSaver
 
 from .operations import swollen_thread
-from .peers import BARE, MIDDLEWARE, OURS
+from .peers import BARE, MIDDLEWARE, OURS, PRUNING, UNTRIMMED
 from .race import CONFIG, Runner, lined_up, p95, take_turns
 from .workloads import synthetic
 
@@ -32,9 +32,8 @@ def cost(open_store, quick):
     ):
         take_turns(runners + on_exit, work.turns)
         theirs, ours, delta, their_delta = runners
-        on_sqlite = theirs.store.kind == "sqlite"
         for label, runner, cpu, size in [
-            ("ours", ours, 0.8 if on_sqlite else None, 0.8),
+            ("ours", ours, None if theirs.store.kind == "memory" else 0.8, 0.8),
             ("ours with DeltaChannel", delta, None, 0.07),
             ('ours with durability="exit"', on_exit[1], None, None),
             ("the middleware with DeltaChannel", their_delta, None, None),
@@ -44,6 +43,38 @@ def cost(open_store, quick):
             yield _row(
                 f"bytes, {label} / the middleware", runner.store.bytes_stored() / theirs.store.bytes_stored(), size
             )
+
+
+def long_run(open_store, quick):
+    """One run of many calls. A step is held up for as long as its pause exceeds the bare saver's longest."""
+    work, limits = synthetic("long-run", 150 if quick else 400), (("tokens", 16_000), ("tokens", 4_000))
+    with lined_up(open_store, [UNTRIMMED, OURS], work, *limits) as (theirs, ours):
+        take_turns([theirs, ours], work.turns)
+        assert theirs.summarizer.requests, "the run was meant to be compacted"
+        on_sqlite = ours.store.kind == "sqlite"
+        yield _row("CPU in one long run / the middleware", ours.cpu[0] / theirs.cpu[0], 0.85 if on_sqlite else None)
+        ratio = ours.store.bytes_stored() / theirs.store.bytes_stored()
+        yield _row("bytes in one long run / the middleware", ratio, 0.9 if on_sqlite else None)
+    if quick:
+        return
+    work, limits = synthetic("long-run", 100), (("tokens", 4_000), ("tokens", 1_000))
+    with lined_up(open_store, [BARE, UNTRIMMED, OURS], work, *limits, model_delay=0.2, summary_delay=1) as runners:
+        take_turns(runners, work.turns)
+        usual, theirs, ours = (runner.script.model.pauses for runner in runners)
+        held = [sum(max(0, pause - max(usual)) for pause in pauses) for pauses in (ours, theirs)]
+        yield _row("time that steps are held up, 0.2 s model, 1 s summarizer / the middleware", held[0] / held[1], 0.1)
+
+
+def storage(open_store, quick):
+    """Only Postgres can prune."""
+    if open_store.args[0] == "postgres":
+        work = synthetic("tool-heavy", 70 if quick else 200)
+        with lined_up(open_store, [MIDDLEWARE, PRUNING], work, TRIGGER, KEEP) as (theirs, ours):
+            take_turns([theirs, ours], work.turns)
+            ratio = ours.store.bytes_stored() / theirs.store.bytes_stored()
+            yield _row("bytes with time_travel=False / the middleware", ratio, 0.05)
+            yield _row("CPU with time_travel=False / the middleware", sum(ours.cpu) / sum(theirs.cpu))
+            yield _row("latency with time_travel=False / the middleware", sum(ours.latency) / sum(theirs.latency))
 
 
 def below_the_trigger(open_store, quick):
@@ -86,14 +117,16 @@ def waiting(open_store, quick):
 
 
 def ageing(open_store, quick):
-    """An old and a young thread take turns, over whole cycles of compaction."""
+    """An old and a young thread take turns, over whole cycles of compaction. On Postgres, with time_travel=False."""
     ages, cycle, limits = ([300] if quick else [2_000, 10_000]), 40, (("messages", 100), ("messages", 19))
     work = synthetic("chat", ages[-1] + 11 * cycle)
     steps = [Runner.take] * cycle * (1 if quick else 4) + [Runner.trace] * cycle
     turns, unmeasured = iter(work.turns), partial(Runner.take, measured=False)
 
+    name = PRUNING if open_store.args[0] == "postgres" else OURS
+
     def compare(old, when):
-        with lined_up(open_store, [OURS], work, *limits) as (young,):
+        with lined_up(open_store, [name], work, *limits) as (young,):
             take_turns([young], work.turns[:100], unmeasured)
             old.cpu, old.latency, old.peaks = [], [], []
             for n, (step, turn) in enumerate(zip(steps, work.turns[100:], strict=False)):
@@ -104,16 +137,12 @@ def ageing(open_store, quick):
                     f"{label}, {when} / turn 100", sum(getattr(old, measure)) / sum(getattr(young, measure)), 1.15
                 )
 
-    with lined_up(open_store, [OURS], work, *limits) as (old,):
+    with lined_up(open_store, [name], work, *limits) as (old,):
         taken = 0
         for age in ages:
             take_turns([old], itertools.islice(turns, age - taken), unmeasured)
             yield from compare(old, f"turn {age:,}")
             taken = age + len(steps)
-        if old.store.kind == "postgres":
-            old.store.call(old.graph.checkpointer, "prune", [CONFIG["configurable"]["thread_id"]])
-            old.store.sql("VACUUM ANALYZE checkpoints, checkpoint_blobs, checkpoint_writes")
-            yield from compare(old, f"turn {ages[-1]:,} after prune")
 
 
 def paging(open_store, quick):

@@ -79,10 +79,23 @@ SYNTHETIC = ("chat", "tool-heavy", "large-results", "long-run")
 def recorded_threads(folder):
     """Each line of each `*.jsonl` file is `{"id": ..., "messages": [OpenAI-style dicts]}`."""
     for path in sorted(folder.glob("*.jsonl")):
-        yield (
-            path.stem,
-            [json.loads(line) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()],
-        )
+        lines = enumerate(path.read_bytes().splitlines(), 1)
+        yield path.stem, [_thread(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+
+
+class BadData(ValueError):
+    pass
+
+
+def _thread(line, where):
+    try:
+        thread = json.loads(line)
+        if not (isinstance(thread, dict) and isinstance(thread.get("messages"), list) and thread["messages"]):
+            raise ValueError('it must be an object with a list of "messages"')
+        convert_to_messages(thread["messages"])
+    except (ValueError, KeyError, TypeError, NotImplementedError) as error:
+        raise BadData(f"{where}: {str(error).splitlines()[0]}") from None
+    return thread
 
 
 def turns_of(messages):
@@ -100,4 +113,4 @@ def turns_of(messages):
 def recorded(folder):
     """The longest thread of each file."""
     for name, threads in recorded_threads(folder):
-        yield Workload(name, turns_of(max((thread["messages"] for thread in threads), key=len)))
+        yield Workload(name, turns_of(max((thread["messages"] for thread in threads), key=len, default=[])))

@@ -1,12 +1,13 @@
 import logging
 import os
-import warnings
 from pathlib import Path
 
 import pytest
 
 from benchmarks import postgres
 from benchmarks.stores import KINDS, Store
+
+from .servers import unavailable
 
 POSTGRES_VARIABLE = "COMPACTING_SAVER_POSTGRES"
 
@@ -24,11 +25,7 @@ def postgres_url():
         with postgres.server() as url:
             yield url
     else:
-        reason = f"POSTGRES IS NOT TESTED: install its server, or set {POSTGRES_VARIABLE} to a URL"
-        if os.environ.get("CI"):
-            pytest.fail(reason)
-        warnings.warn(reason, stacklevel=1)
-        pytest.skip(reason)
+        unavailable(f"POSTGRES IS NOT TESTED: install its server, or set {POSTGRES_VARIABLE} to a URL")
 
 
 @pytest.fixture

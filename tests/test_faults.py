@@ -71,7 +71,7 @@ def test_a_failed_write_leaves_the_thread_as_it_was_and_the_summary_is_not_paid_
     inner.refuses = None
     talk(memory, graph, [4])
     assert_short_and_valid(loaded(memory, graph))
-    assert len(writer.requests) == 1
+    assert [writer.read.count(f'"user">question <{n}>') for n in range(3)] == [1, 1, 1]
     assert memory.call(saver, "history", CONFIG) == transcript(5)
 
 

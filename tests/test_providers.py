@@ -274,7 +274,9 @@ def test_a_placeholder_keeps_the_shape_that_openai_builds_from():
 @pytest.mark.parametrize("where", ["after a welcome", "pinned"])
 def test_a_system_prompt_stays_one_in_a_place_that_claude_accepts(where, with_ids):
     prompt = SystemMessage("Answer in French.", id="prompt")
-    opening = [AIMessage("Welcome!"), prompt] if where != "pinned" else [SystemMessage("Hi."), *transcript([9]), prompt]
+    opening = (
+        [AIMessage("Welcome!"), prompt] if where != "pinned" else [SystemMessage("Hi."), *transcript([99]), prompt]
+    )
     messages = [m if with_ids else m.model_copy(update={"id": None}) for m in [*opening, *transcript(12)]]
     saver = CompactingSaver(InMemorySaver(), pin=lambda m: where == "pinned" and "French" in m.text, **SMALL)
     graph = chat(saver, state=MessagesState if with_ids else AppendState)

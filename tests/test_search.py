@@ -8,11 +8,11 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 
-from compacting_saver import ClearToolResults, CompactingSaver
+from compacting_saver import ClearToolResults, CompactingSaver, recall_tool
 from compacting_saver.plan.tokens import estimate
 from compacting_saver.recall import search
 
-from .support import CONFIG, SMALL, Model, agent, call, chat, compacted, filler, loaded, result, transcript, user
+from .support import CONFIG, SMALL, Model, agent, call, chat, compacted, filler, loaded, result, talk, transcript, user
 
 NEEDLES = {
     "runs": "She was running late.",
@@ -157,3 +157,21 @@ def test_the_agent_reads_a_cleared_result_back_a_page_at_a_time(memory, by):
         assert len(pages) < 30
     assert "".join(page.partition("\n")[2] for page in pages) == text
     assert "fewer than 99 pages" in recall(memory, graph, f"{query}@99")
+
+
+def test_the_free_recall_tool_finds_the_runs_own_saver(store):
+    model = Model(respond=lambda m: "Found." if m[-1].type == "tool" else call(0, "recall", query="flowerpot"))
+    tools, saver = [recall_tool()], CompactingSaver(store.connect(), **SMALL)
+    past = [user("k", "The key is under the flowerpot."), AIMessage("Yes."), *transcript(12)]
+    store.call(chat(saver), "update_state", CONFIG, {"messages": past}, as_node="model")
+    talk(store, agent(saver, model, tools), [12])
+    assert "The key is under the flowerpot." in model.requests[-1][-1].text
+
+
+@pytest.mark.parametrize("part", ["middleware", "tool", "free tool"])
+def test_a_part_whose_saver_is_not_the_runs_own_is_refused(memory, part):
+    other, model = CompactingSaver(InMemorySaver()), Model(respond=lambda _: call(0, "recall", query="key"))
+    own = InMemorySaver() if part == "free tool" else CompactingSaver(InMemorySaver())
+    tools = [recall_tool() if part == "free tool" else other.recall_tool()]
+    with pytest.raises(ValueError, match="checkpointer"):
+        talk(memory, agent(own, model, tools, middleware=[other.middleware()] if part == "middleware" else []), 1)

@@ -113,18 +113,18 @@ def test_a_subagent_in_a_tool_sees_only_its_task(store, durability):
 
 
 def test_a_subgraph_that_starts_after_its_sibling_has_stopped(memory):
-    compacted_once = threading.Event()
-    saver = CompactingSaver(memory.connect(), trigger=("messages", 9), on_compaction=lambda _: compacted_once.set())
+    saver, has_stopped = CompactingSaver(memory.connect(), trigger=("messages", 9)), threading.Event()
     memory.call(chat(saver), "update_state", CONFIG, {"messages": transcript(4)}, as_node="model")
     model = Model()
     sub = chat(None, model, before=lambda s: interrupt("late") and None)
-    builder = StateGraph(MessagesState).add_node("early", lambda s: interrupt("early") and None)
-    builder.add_node("late", lambda s, config: compacted_once.wait(5) and sub.invoke(s, config))
+    builder = StateGraph(MessagesState).add_node("early", lambda s: has_stopped.set() or (interrupt("early") and None))
+    builder.add_node("late", lambda s, config: has_stopped.wait(5) and sub.invoke(s, config))
     graph = builder.add_edge(START, "early").add_edge(START, "late").compile(saver)
     waiting = memory.call(graph, "invoke", {"messages": [user(4)]}, CONFIG)["__interrupt__"]
     out = memory.call(graph, "invoke", Command(resume={each.id: True for each in waiting}), CONFIG)
     assert out["messages"][-2:] == transcript([4])
-    assert model.requests[0][0].content.startswith(PREFIX)
+    assert out["messages"][0].content.startswith(PREFIX)
+    assert_short_and_valid(model.requests[0], 12)
     assert memory.call(saver, "history", CONFIG) == transcript(5)
 
 

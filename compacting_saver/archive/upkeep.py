@@ -72,13 +72,13 @@ def _put_changed(store: Store, stored: CheckpointTuple, changed: CheckpointTuple
 def drop_unreferenced_parts(archive: Archive, checkpoints: list[CheckpointTuple]) -> bool:
     """Empty the parts that none of the thread's checkpoints leads to. `prune` then removes their bytes."""
     parts = {key: saved for saved in sorted(checkpoints, key=lambda s: s.checkpoint["id"]) if (key := key_of(saved))}
+    parts.pop(LOG, None)  # which names every part that there ever was
     heads = [saved for saved in _heads(checkpoints) if not saved.config["configurable"]["checkpoint_ns"]]
     if not heads:
         return False
     # A part is saved before whatever names it, so one that is newer than the head may belong to a run under way.
-    own = [
-        saved for saved in checkpoints if not is_private(saved) or saved.checkpoint["ts"] > heads[0].checkpoint["ts"]
-    ]
+    own = [saved for saved in checkpoints if not is_private(saved)]
+    own += [saved for saved in parts.values() if saved.checkpoint["ts"] > heads[0].checkpoint["ts"]]
     kept = {key_of(saved) for saved in (*own, *_reachable(own, parts.get))}
     dropped = [key for key, saved in parts.items() if key not in kept and value_of(saved)]
     for key in dropped:

@@ -50,8 +50,10 @@ def prune_as_it_goes(scope: Scope, view: View, loaded: Name | None, steps: Seque
     # Parts lose their use only when the list is cleared, or an archived message is edited.
     sweep = bool(loaded and not (summary and view.archive.descends(summary.name, loaded)))
     # A prune visits every part, so an old thread is pruned that much less often, and a turn's share stays the same.
+    # The period is a power of two, since one that grew with each part could keep missing the step's number.
     parts = summary.name.depth if summary else 0
-    if steps and parts > _FEW_PARTS and not sweep and not any(step % parts == 0 for step in steps):
+    period = 2 ** (parts // _FEW_PARTS).bit_length()
+    if steps and not sweep and not any(step % period == 0 for step in steps):
         return
 
     def work() -> None:

@@ -66,6 +66,8 @@ class Run:
         self._failed_tokens = 0
         self._replaced_at = ""
         """The checkpoint after which the channel was last given the originals."""
+        self._reordered = NO_FOLD
+        """From the list with which this step's tasks were prepared to the one that the channel was then given."""
         self._verbatim: list[Item] | None = None
         self._in_use = deque([_InUse("", self.view.fold, 0)], maxlen=32)
         self._stored = NO_FOLD
@@ -106,7 +108,9 @@ class Run:
 
     def _follow(self) -> None:
         view, is_first = self.view, not self.view.items
-        if view.follow(live_list(self._loop.channels, self._name)):
+        live, self._reordered = live_list(self._loop.channels, self._name), NO_FOLD
+        if view.follow(live):
+            self._reordered = Fold(list(live), list(view.items), [None] * len(view.items))
             self._replace_list()
         if is_first and view.items and (loaded := self._loaded):
             if loaded.overhead is not None:
@@ -150,7 +154,7 @@ class Run:
             if not self.scope.settings.full_state:
                 loop.snapshot(self._channel)
             self._in_use.append(_InUse(loop.checkpoint_id, view.fold, len(view.steps)))
-        is_changed = view.fold.before or self._recalled.before
+        is_changed = view.fold.before or self._recalled.before or self._reordered.before
         loop.intercept(self.scope.engine.key, self, self._read if is_changed else None, self._write)
         self._announce()
 
@@ -164,6 +168,7 @@ class Run:
     def _read(self, state: Any, is_subgraph: bool) -> Any:
         """A subgraph recalls for itself, so that no passage gets into its state."""
         fold, recalled = self.view.fold, NO_FOLD if is_subgraph else self._recalled
+        state = map_lists(state, self._name, lambda items: self._reordered.view(items) or items)
         state = map_lists(state, self._name, lambda items: recalled.applied(fold.applied(items)))
         if isinstance(state, dict) and state.get(DEEPAGENTS_EVENT):
             return with_fields(state, {DEEPAGENTS_EVENT: self._loop.channels[DEEPAGENTS_EVENT].get()})

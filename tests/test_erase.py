@@ -1,0 +1,134 @@
+"""What a user removes is gone from prompts, history and search at once, and from the store after `prune`."""
+
+import pytest
+from langchain_core.messages import AIMessage, RemoveMessage
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Command, interrupt
+
+from benchmarks.validity import problems
+from compacting_saver import CompactingSaver
+
+from .support import (
+    CONFIG,
+    SMALL,
+    DeltaState,
+    Model,
+    call,
+    chat,
+    ids,
+    loaded,
+    result,
+    summarizer,
+    talk,
+    transcript,
+    user,
+)
+
+CARD = "FACT4111111111111111"
+
+
+def with_a_card(store, state=MessagesState, **settings):
+    model = Model(respond=lambda messages: AIMessage("Yes.", id=f"re-{messages[-1].id}"))
+    saver = CompactingSaver(store.connect(), settings.pop("model", summarizer()), **SMALL, **settings)
+    graph = chat(saver, model, state)
+    for n in range(16):
+        text = {1: "FACTkept is mine.", 5: f"My card is {CARD}."}.get(n)
+        store.call(graph, "invoke", {"messages": [user(n, text)]}, CONFIG)
+    assert CARD in model.requests[-1][0].text
+    return saver, graph, model
+
+
+@pytest.mark.parametrize("settings", [{}, {"model": None}, {"full_state": True}, {"auto_recall": True}], ids=str)
+def test_an_archived_message_is_erased_everywhere(store, settings):
+    saver, graph, model = with_a_card(store, **settings)
+    before = store.call(saver, "history", CONFIG)
+    assert CARD in store.call(saver, "search", CONFIG, "card")[0].text
+    assert store.call(saver, "erase", CONFIG, ["h5", "unknown"]) == ["h5"]
+    for each in (saver, CompactingSaver(store.connect())):
+        assert store.call(each, "history", CONFIG) == [message for message in before if message.id != "h5"]
+        assert CARD not in str(store.call(each, "search", CONFIG, "card"))
+    store.call(graph, "invoke", {"messages": [user(16, "What is my card?")]}, CONFIG)
+    assert CARD not in str(model.requests[-1])
+    assert "FACTkept" in str(model.requests[-1])
+    assert len(model.requests[-1]) <= 10
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("settings", [{}, {"full_state": True}], ids=str)
+@pytest.mark.parametrize(
+    ("how", "state"), [("erase", DeltaState), *((how, MessagesState) for how in ("erase", "remove", "edit", "clear"))]
+)
+def test_after_prune_no_byte_is_left_in_postgres(open_store, mode, state, settings, how):
+    store = open_store(f"postgres-{mode}")
+    saver, graph, _ = with_a_card(store, state, **settings)
+    writes = {
+        "remove": RemoveMessage("h5"),
+        "edit": user(5, "Never mind."),
+        "clear": RemoveMessage(REMOVE_ALL_MESSAGES),
+    }
+    if how == "erase":
+        store.call(saver, "erase", CONFIG, ["h5"])
+    else:
+        store.call(graph, "update_state", CONFIG, {"messages": [writes[how]]}, as_node="model")
+    before = store.call(saver, "history", CONFIG)
+    assert store.holds(CARD)
+    store.call(saver, "prune", ["t"])
+    assert not store.holds(CARD)
+    assert store.call(CompactingSaver(store.connect()), "history", CONFIG) == before
+    talk(store, graph, [20])
+    assert store.call(saver, "history", CONFIG)[:-2] == before
+
+
+def test_a_tool_group_goes_as_a_whole(memory):
+    saver = CompactingSaver(memory.connect(), **SMALL)
+    messages = [user(0), call(0), result(0, CARD), AIMessage("Done.", id="done"), *transcript(range(1, 6))]
+    memory.call(chat(saver), "update_state", CONFIG, {"messages": messages}, as_node="model")
+    assert memory.call(saver, "erase", CONFIG, ["result0"]) == ["call0", "result0"]
+    assert problems(memory.call(saver, "history", CONFIG)) == []
+    assert CARD not in str(loaded(memory, chat(saver)))
+
+
+def test_a_crash_at_any_write_leaves_all_or_nothing_and_erase_can_be_done_again(open_store):
+    for writes_allowed in range(100):
+        store = open_store("sqlite-sync")
+        before = with_a_card(store)[0].history(CONFIG)
+        after, inner, left = [m for m in before if m.id != "h5"], store.connect(), iter(range(writes_allowed))
+
+        def dying(write, left=left):
+            def attempt(*args, **kwargs):
+                if next(left, None) is None:
+                    raise KeyboardInterrupt
+                return write(*args, **kwargs)
+
+            return attempt
+
+        inner.put, inner.put_writes = dying(inner.put), dying(inner.put_writes)
+        try:
+            CompactingSaver(inner, summarizer(), **SMALL).erase(CONFIG, ["h5"])
+            break
+        except KeyboardInterrupt:
+            restarted = CompactingSaver(store.connect(), summarizer(), **SMALL)
+            assert restarted.history(CONFIG) in (before, after)
+            restarted.erase(CONFIG, ["h5"])
+            assert restarted.history(CONFIG) == after
+    assert 1 < writes_allowed < 99
+
+
+def test_a_thread_that_is_paused_goes_on(store):
+    def ask(state):
+        return {"messages": [AIMessage(interrupt("?"), id="asked")]}
+
+    saver, _, _ = with_a_card(store)
+    graph = StateGraph(MessagesState).add_node("ask", ask).add_edge(START, "ask").compile(saver)
+    talk(store, graph, [16])
+    store.call(saver, "erase", CONFIG, ["h5"])
+    store.call(graph, "invoke", Command(resume="Yes."), CONFIG)
+    history = ids(store.call(saver, "history", CONFIG))
+    assert (len(history), history[-1], "h5" in history) == (33, "asked", False)
+
+
+def test_a_saver_that_cannot_prune_says_what_is_left(open_store, warned):
+    with_a_card(open_store("sqlite-sync"))[0].erase(CONFIG, ["h5"])
+    (warning,) = warned()
+    assert "cannot prune" in warning
