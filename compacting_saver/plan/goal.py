@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from .limits import WINDOW_SHARE, Size, Trigger
 
-LONGEST_SUMMARY = 4000
-"""In tokens, or an eighth of the trigger where that is more."""
+USUAL_SUMMARY = 4000
+"""The most tokens, or a quarter of the trigger where that is more, up to three times as many."""
 LOWEST_TO_LEARN_FROM = 256
 
 
@@ -30,7 +30,7 @@ class Goal:
 
     @property
     def longest_summary(self) -> int:
-        return self.summary_tokens or max(LONGEST_SUMMARY, self.trigger.tightest.tokens // 8)
+        return self.summary_tokens or min(max(USUAL_SUMMARY, self.trigger.tightest.tokens // 4), 3 * USUAL_SUMMARY)
 
     def after_overflow(self, failed: int, stated: int | None, learn: bool) -> "Goal":
         """Aim well below the size that `failed`. With no window to go by, keep next to nothing."""
@@ -42,4 +42,4 @@ class Goal:
         goal = replace(self, trigger=trigger, keep=None, unanswered=0, ceiling=ceiling if is_cause else self.ceiling)
         if window < failed:
             return goal
-        return replace(goal, keep=Size(messages=1), summary_tokens=min(max(100, failed // 50), LONGEST_SUMMARY))
+        return replace(goal, keep=Size(messages=1), summary_tokens=min(max(100, failed // 50), USUAL_SUMMARY))

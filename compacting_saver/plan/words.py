@@ -20,7 +20,7 @@ _SECRET = re.compile(
     r"|(?<=://)[^\s/:@]{1,64}:[^\s/@]{1,128}(?=@)"
     r"|(?<![\w-])(?=[\w-]{0,99}[a-z])(?=[\w-]{0,99}[A-Z])(?=[\w-]{0,99}\d)[A-Za-z0-9]{32,}"
 )
-_MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?!\d+(?:(?:st|nd|rd|th|am|pm|s)$|:))(?!\d{4}-\d\d-\d\dT)")
+_MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?![a-z]+\d$)(?!\d+(?:(?:st|nd|rd|th|am|pm|s)$|:))(?!\d{4}-\d\d-\d\dT)")
 _ADDRESS = re.compile(r"\d{5,}$|.+@.+\.|.+://|/\w.*/\w|[\w./~-]*\w\w\.[a-z]{1,4}$")
 _LONGEST_IDENTIFIER = 120
 

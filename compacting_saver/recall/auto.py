@@ -23,6 +23,8 @@ _HEADING = (
 )
 _NOTE = "recalled"
 _MOST_HITS = 60
+_NAME_TOKENS = 50
+"""In a list without ids, each of the two notes has its name in its text."""
 _PASSAGES_OF_ONE = 3
 
 
@@ -99,12 +101,8 @@ class Recaller:
     def _quoted(self, hits: list[Hit]) -> str:
         """The best that fit, in the order in which they were said."""
         count, lines = self._counter.text, {}
-        left = (
-            room_for_passages(self._limits)
-            - self._counter.framed(_HEADING)
-            - 2 * self._counter.framed(ACKNOWLEDGEMENT)
-            - 50
-        )
+        frame = self._counter.framed(_HEADING) + self._counter.framed(ACKNOWLEDGEMENT) + _NAME_TOKENS
+        left = room_for_passages(self._limits) - frame
         for place, line in _lines(hits):
             if left < 10:
                 break

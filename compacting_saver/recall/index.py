@@ -15,7 +15,7 @@ from ..plan.words import COMMON, UNSPACED_RUN, folded, pairs
 MOST_TERMS = 200
 PASSAGE_LENGTH = 700
 _K1, _B = 1.2, 0.4
-_NEIGHBOURS = {-2: 0.15, -1: 0.2, 1: 0.3, 2: 0.15}
+_NEIGHBOURS = {-2: 0.2, -1: 0.3, 1: 0.4, 2: 0.25}
 """The share of a match's score that goes to the messages around it: an answer rarely repeats its question's words."""
 _USUAL_LENGTH = 600
 _MOST_POSTINGS = 20_000
@@ -118,7 +118,8 @@ class Index:
         totals = dict(own)
         for at in heapq.nlargest(max(limit, _SHARING), own, key=own.__getitem__):
             for offset, share in _NEIGHBOURS.items():
-                if 0 <= at + offset < among and self._lengths[at + offset]:
+                if 0 <= at + offset < among and (length := self._lengths[at + offset]):
+                    share *= min(1, _USUAL_LENGTH / length) ** 0.5  # or a wordy reply would bury the user's turn
                     totals[at + offset] = totals.get(at + offset, 0) + own[at] * share
         best = heapq.nlargest(limit, totals, key=lambda at: (totals[at], at))
         return [Match(at, [self._spans[passage] for passage in by_message.get(at, ())]) for at in best]

@@ -32,6 +32,8 @@ STATED = _any(
     r"\bI (\w+ed|broke|tore|hurt) my|\ballerg|\bI(['’]m| am) (vegan|vegetarian|not an? )",
     r"\bI(['’]d| would)? (\w+ )?(prefer|rather|dislike|hate|avoid|refuse|never|always|only|usually)\b|\bmy (fav|pref)",
     r"\bI (\w+ )?(do ?n[o'’]t|do not) (\w+ )?(like|eat|drink|use|enjoy|want)\b|\baversion\b",
+    r"\bI(['’]m| am| have) (\w+ )?(not interested|no interest|not (a )?(big )?fan|against|intolerant|afraid of)",
+    r"\bI (\w+ly )?(follow an? |learn b|(love|enjoy|like) \w+ing\b|find .{1,60}(boring|annoying|un\w+))",
     r"^(actually|correction|sorry,|I meant|scratch that)|其实|更正|说错|訂正",
     r"\b(me llamo|je m['’]appelle|je suis|ich heiße|ich bin|меня зовут|я (работаю|живу)|у меня)\b",
     r"我叫|我是|我住|我的.{1,6}[是叫]|我在.{1,12}(工作|上班)|我今年|过敏",

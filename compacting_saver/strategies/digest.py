@@ -36,9 +36,10 @@ class Digest:
         choice.take(choice.plan(), 0.3)
         choice.take(choice.rules(), 0.5)
         choice.take(choice.pieces_of(EARLIER), 0.7)
-        choice.take(choice.telling("user", cues.STATED), 0.5)
+        is_chat = _is_between_two_people(messages)
+        choice.take(choice.telling("user", cues.STATED), 0.25 if is_chat else 0.5)
         choice.take(choice.calls(failed=True), 0.25)
-        if _is_between_two_people(messages):
+        if is_chat:
             choice.take(choice.telling("user"), 0.4)
             choice.take(choice.telling("user", "assistant"))
         else:
@@ -48,6 +49,7 @@ class Digest:
             choice.take(choice.identified())
             choice.take(choice.calls())
             choice.take(choice.pieces_of("user"))
+            choice.take(choice.pieces_of(CALL), 0.5)
             choice.take(choice.answers(), 0.5)
         return choice.written(HEADING, span.max_tokens, span.count)
 

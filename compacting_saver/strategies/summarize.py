@@ -9,6 +9,7 @@ from typing import Protocol
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
+from ..plan.goal import USUAL_SUMMARY
 from ..plan.messages import changed, full_text_of, speakers, text_of, unsaid
 from ..plan.refusals import refusal_by_words
 from ..plan.tokens import clip
@@ -65,7 +66,7 @@ class Summarize:
         self, writer: Writer, previous: str, messages: Sequence[BaseMessage], request: Sequence[BaseMessage], span: Span
     ) -> str:
         """`request` is what the user asked for, which stays in the list and is only read as context."""
-        room, count = span.max_tokens, span.count
+        room, count = min(span.max_tokens, max(USUAL_SUMMARY, span.max_tokens // 2)), span.count  # writing is slow
         summary, _, beside = previous.partition(BESIDE)
         unread = deque(
             _Entry(message, role, tool or message.name or "", text, count(text) + 12)
