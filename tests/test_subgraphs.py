@@ -121,9 +121,9 @@ def test_a_subgraph_that_starts_after_its_sibling_has_stopped(memory):
     builder.add_node("late", lambda s, config: has_stopped.wait(5) and sub.invoke(s, config))
     graph = builder.add_edge(START, "early").add_edge(START, "late").compile(saver)
     waiting = memory.call(graph, "invoke", {"messages": [user(4)]}, CONFIG)["__interrupt__"]
+    assert loaded(memory, graph)[0].text.startswith(PREFIX)
     out = memory.call(graph, "invoke", Command(resume={each.id: True for each in waiting}), CONFIG)
     assert out["messages"][-2:] == transcript([4])
-    assert out["messages"][0].content.startswith(PREFIX)
     assert_short_and_valid(model.requests[0], 12)
     assert memory.call(saver, "history", CONFIG) == transcript(5)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ..plan.fold import Fold
-from ..plan.messages import Item, has_unique_ids, id_of, leading_systems, text_of
+from ..plan.messages import Item, has_unique_ids, id_of, ids_of, leading_systems, text_of
 from ..plan.providers import rebound
-from ..plan.standins import Name, reference_of, without_name
+from ..plan.standins import ID_PREFIX, Name, reference_of, without_name
 from .parts import Archive, ArchiveError, Part
 
 Entry: TypeAlias = tuple[int | None, Item]
@@ -33,9 +33,10 @@ def summary_of(items: Sequence[Item], archive: Archive) -> Summary | None:
 def summaries(items: Sequence[Item], archive: Archive) -> list[Summary]:
     """Wherever they are. Of those named in their text only the first counts; the rest are quotes."""
     found: list[Summary] = []
-    for i, item in enumerate(items):
-        if (name := archive.name_of(item)) and not name.note and (id_of(item) or not found):
-            found.append(Summary(i, name, item))
+    for i, identity in enumerate(ids_of(items)):
+        may_be_one = identity.startswith(ID_PREFIX) if identity else not found
+        if may_be_one and (name := archive.name_of(items[i])) and not name.note:
+            found.append(Summary(i, name, items[i]))
     return found
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import xxhash
 
-from ..plan.messages import Item, id_of
+from ..plan.messages import Item, ids_of
 from ..plan.standins import Name, checksum
 
 _MOST_LINEAGES = 4
 
 
 def _hashes(items: Iterable[Item]) -> list[int]:
-    return [xxhash.xxh3_64_intdigest(identity.encode(errors="replace")) for identity in map(id_of, items) if identity]
+    return [xxhash.xxh3_64_intdigest(identity.encode(errors="replace")) for identity in ids_of(items) if identity]
 
 
 class Link(NamedTuple):

@@ -51,7 +51,7 @@ class Fold:
 
         With `exactly`, also None if a message that it shortens has changed, or the first that it keeps is gone.
         """
-        places = self._places_in(items)
+        places = self._places_in(items) if len(items) >= len(self.evicted) else None
         if places is None:
             return None
         if not all((at := places[i]) is not None and is_same(self.before[i], items[at]) for i in self.evicted):

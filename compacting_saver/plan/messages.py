@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import xxhash
@@ -58,6 +58,12 @@ def field(item: Item, name: str) -> Any:
 def id_of(item: Item) -> str | None:
     found = fields_of(item).get("id")
     return str(found) if found else None
+
+
+def ids_of(items: Iterable[Item]) -> list[str | None]:
+    """As `id_of`, without two calls for each message, for the lists that are gone through at every turn."""
+    found = [(item if isinstance(item, dict) else getattr(item, "__dict__", _NO_FIELDS)).get("id") for item in items]
+    return [str(identity) if identity else None for identity in found]
 
 
 def content_of(item: Item) -> Any:

@@ -37,12 +37,18 @@ def _request(items: Sequence[Item], archive: Archive) -> list[int]:
     return [places[i] for i in request_in([items[i] for i in places], running=True)]
 
 
-def request_mark(items: Sequence[Item], archive: Archive, answered: bool = False) -> str | None:
-    """Identifies the request under way. With `answered`, only once a model has replied to it."""
-    request = _request(items, archive)
-    if not request or (answered and not any(role_of(item) == "assistant" for item in items[request[-1] :])):
-        return None
+def _mark(items: Sequence[Item], request: list[int]) -> str:
     return checksum(id_of(items[request[-1]]) or mark_of(items[request[-1]]))
+
+
+def _is_answered(items: Sequence[Item], request: list[int]) -> bool:
+    return "assistant" in map(role_of, items[request[-1] :])
+
+
+def turn_under_way(items: Sequence[Item], archive: Archive) -> str | None:
+    """Identifies the request that is being worked on, once a model has replied to it."""
+    request = _request(items, archive)
+    return _mark(items, request) if request and _is_answered(items, request) else None
 
 
 class Recaller:
@@ -64,9 +70,8 @@ class Recaller:
             return NO_FOLD
         archive.store.will_block()
         at, query = request[0], "\n".join(text_of(short[i]) for i in request)
-        turn = request_mark(short, archive)
-        is_under_way = turn == request_mark(short, archive, answered=True)
-        if self._passages[0] != (turn, query) or not is_under_way:
+        turn = _mark(short, request)
+        if self._passages[0] != (turn, query) or not _is_answered(short, request):
             self._passages = (turn, query), self._quoted(self._hits(items, fold, short, at, query, turn, archive))
         text, name = self._passages[1], Name(named[0], archive.seal, note=_NOTE)
         notes = [stand_in(short, text, name), stand_in(short, ACKNOWLEDGEMENT, name._replace(note="read"), "assistant")]

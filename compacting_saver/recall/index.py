@@ -18,7 +18,7 @@ _K1, _B = 1.2, 0.4
 _NEIGHBOURS = {-2: 0.2, -1: 0.3, 1: 0.4, 2: 0.25}
 """The share of a match's score that goes to the messages around it: an answer rarely repeats its question's words."""
 _USUAL_LENGTH = 600
-_MOST_POSTINGS = 20_000
+_MOST_POSTINGS = 12_000
 """Read for one query, from its rarest term on. What is left out is too common to change the order."""
 _SHARING = 100
 _WORD = re.compile(r"[^\s\x00-\x2f\x3a-\x40\x5b-\x60\x7b-\xbf\u2000-\u206f\u3000-\u303f]+")

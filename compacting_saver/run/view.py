@@ -15,7 +15,7 @@ from ..plan.fold import NO_FOLD, Fold
 from ..plan.messages import Item, id_of, leading_systems
 from ..plan.meter import Meter
 from ..plan.standins import origin_of
-from ..recall.auto import request_mark
+from ..recall.auto import turn_under_way
 from ..reports import Compaction, as_dict
 from .engine import Scope
 from .job import Step, Unsaved
@@ -210,7 +210,7 @@ class View:
             archive = self.scope.archive()
             fold = in_effect(fold, archive, running)
             for part in step.unsaved.parts if running else ():
-                part.during = request_mark(self.short, archive, answered=True)
+                part.during = turn_under_way(self.short, archive)
             if archive.staged and step.unsaved.is_saved:
                 step = Step(fold, Unsaved([], None))
             step.unsaved.parts += archive.staged.values()
