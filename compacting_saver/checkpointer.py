@@ -140,7 +140,8 @@ class Checkpointer(BaseCheckpointSaver[Any]):
             is_old = channel in values and channel in versions and channel not in new
             if is_old and scope.state.stored_versions.get(channel) != versions[channel]:
                 new = new if is_a(values[channel], "_TranscriptWrite") else {**new, channel: versions[channel]}
-        return codec.encoded(self.inner, name, run.to_store(checkpoint, new) if run else checkpoint, new), new
+        encoder, checkpoint = (run.encoder, run.to_store(checkpoint, new)) if run else (codec.Encoder(), checkpoint)
+        return encoder.encoded(self.inner, name, checkpoint, new), new
 
     def put_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
         run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[False] else {}

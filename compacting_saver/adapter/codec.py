@@ -8,6 +8,7 @@ if the serializer has already made exactly that message of them.
 import copy
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -37,17 +38,42 @@ _ONLY_PLAIN_DATA = (
     | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
+_set = object.__setattr__
 _MOST_PROVEN = 200_000
 _proven: dict[int, type[BaseMessage]] = {}
 
 
-def encoded(saver: BaseCheckpointSaver[Any], name: str, checkpoint: Checkpoint, new: ChannelVersions) -> Checkpoint:
-    """`checkpoint`, or a copy of it that `saver` stores faster."""
-    items, (serde, stores) = checkpoint["channel_values"].get(name), _serializer(saver)
-    if type(items) is not list or not serde or not (stores == "all" or name in new):
-        return checkpoint
-    ready = [ormsgpack.Ext(_PYDANTIC, data) if (data := packed(item)) else item for item in items]
-    return {**checkpoint, "channel_values": {**checkpoint["channel_values"], name: ready}}
+class Encoder:
+    """For the saves of one run, which come one after another, each with much the same list as the last."""
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self._fields = b""
+        self._ready: list[Any] = []
+
+    def encoded(
+        self, saver: BaseCheckpointSaver[Any], name: str, checkpoint: Checkpoint, new: ChannelVersions
+    ) -> Checkpoint:
+        """`checkpoint`, or a copy of it that `saver` stores faster."""
+        items, (serde, stores) = checkpoint["channel_values"].get(name), _serializer(saver)
+        if type(items) is not list or not serde or not (stores == "all" or name in new):
+            return checkpoint
+        # To pack all their fields in one call shows any edit, at a third of the cost of packing each message.
+        fields = _fields_of_all(items)
+        is_longer = self._fields and fields.startswith(self._fields) and all(map(operator.is_, self._items, items))
+        ready = self._ready if is_longer else []
+        ready = ready + [ormsgpack.Ext(_PYDANTIC, data) if (data := packed(m)) else m for m in items[len(ready) :]]
+        self._items, self._fields, self._ready = list(items), fields, ready
+        return {**checkpoint, "channel_values": {**checkpoint["channel_values"], name: ready}}
+
+
+def _fields_of_all(items: list[Any]) -> bytes:
+    """One after another, without msgpack's count in front. Empty unless all are messages that hold plain data."""
+    try:
+        data = ormsgpack.packb([(m.__dict__, m.__pydantic_extra__) for m in items], option=_ONLY_PLAIN_DATA)
+    except (AttributeError, ormsgpack.MsgpackEncodeError):
+        return b""
+    return data[1 if len(items) < 2**4 else 3 if len(items) < 2**16 else 5 :]
 
 
 def reader(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
@@ -123,8 +149,10 @@ def packed(item: Any) -> bytes | None:
 def _decoded(slowly: Callable[[int, bytes], Any], code: int, data: bytes) -> Any:
     if code == _PYDANTIC and (kind := _proven.get(hash(data))):
         message, fields = object.__new__(kind), ormsgpack.unpackb(data)[2]
-        state = {"__dict__": fields, "__pydantic_fields_set__": set(fields), "__pydantic_extra__": {}}
-        message.__setstate__(state | {"__pydantic_private__": None})
+        _set(message, "__dict__", fields)  # as unpickling does
+        _set(message, "__pydantic_fields_set__", {*fields})
+        _set(message, "__pydantic_extra__", {})
+        _set(message, "__pydantic_private__", None)
         return message
     value = slowly(code, data)
     if packed(value) == data:

@@ -23,6 +23,12 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+_ROLE_OF_CLASS: dict[type, Role] = {
+    SystemMessage: "system",
+    HumanMessage: "user",
+    AIMessage: "assistant",
+    ToolMessage: "tool",
+}
 _NO_FIELDS: Mapping[str, Any] = {}
 _MEDIA = ("image", "audio", "video", "file", "document", "media")
 _REASONING = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoning_content", "function_call_signature"})
@@ -96,6 +102,8 @@ def _stated_role(item: Item) -> str:
 
 
 def role_of(item: Item) -> Role:
+    if (role := _ROLE_OF_CLASS.get(type(item))) and (role != "user" or type(item.content) is str):
+        return role
     stated = _stated_role(item)
     role = _ROLES.get(stated) or _ROLES.get(stated.lower().removesuffix("messagechunk"), "assistant")
     # Anthropic's own format carries tool results in a user message.

@@ -20,6 +20,7 @@ from ..adapter.channels import (
     with_fields,
     written_to,
 )
+from ..adapter.codec import Encoder
 from ..adapter.loop import Loop
 from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS, TASKS
 from ..archive.folds import Clue
@@ -77,6 +78,7 @@ class Run:
         self._first_step = loaded.saved.metadata.get("step", 0) if loaded else 0
         self._first_summary = self.view.summary
         self.is_joined = True
+        self.encoder = Encoder()
 
     def join(self) -> None:
         engine, is_async = self.scope.engine, self._loop.is_async

@@ -43,10 +43,14 @@ class View:
         self._lost: list[Item] = []
         """The last short list that had a summary, once the list has changed too much for its fold."""
         self._clues: list[Clue] = []
+        self._summary: tuple[list[Item], Summary | None] = self.short, None
 
     @property
     def summary(self) -> Summary | None:
-        return summary_of(self.short, self.archive)
+        """It is asked for many times a step."""
+        if self._summary[0] is not self.short:
+            self._summary = self.short, summary_of(self.short, self.archive)
+        return self._summary[1]
 
     @property
     def origin(self) -> str:
@@ -70,7 +74,7 @@ class View:
     def follow(self, items: list[Item]) -> bool:
         """Take the list as it is now. True if it had to be put in order, so that the state should get `self.items`."""
         known = self.items
-        if len(items) >= len(known) and all(map(operator.is_, known, items)):
+        if has_grown := len(items) >= len(known) and all(map(operator.is_, known, items)):
             new = items[len(known) :]
             if not new:
                 return False
@@ -84,7 +88,10 @@ class View:
                 self._refold(whole)
                 self._clues += [Clue(each.item) for each in found]
                 return True
-        self._refold(list(items))
+        if has_grown:
+            self._set(list(items), self.fold)
+        else:
+            self._refold(list(items))
         return False
 
     def _refold(self, items: list[Item]) -> None:

@@ -56,7 +56,7 @@ class Digest:
 
 def essentials(previous: str, messages: Sequence[BaseMessage], tokens: int, count: Callable[[str], int]) -> str:
     """What goes beside a model's summary: the plan, the user's standing rules and the newest calls."""
-    choice = _Choice(lines_of(BESIDE + previous, messages), tokens)
+    choice = _Choice(lines_of(BESIDE + previous, messages, replies=False), tokens)
     choice.take(choice.plan(), 0.5)
     choice.take(choice.rules(), 0.6)
     choice.take(choice.calls(failed=True), 0.3)

@@ -70,12 +70,12 @@ class Line:
         return f"{self.label} {text}"
 
 
-def lines_of(summary: str, messages: Sequence[BaseMessage]) -> list[Line]:
-    """The lines of the previous summary, and then those of the messages."""
+def lines_of(summary: str, messages: Sequence[BaseMessage], replies: bool = True) -> list[Line]:
+    """The lines of the previous summary, and then those of the messages: with the assistant's words, if `replies`."""
     prose, _, ours = ("", "", summary) if summary.startswith(HEADING) else summary.partition(BESIDE)
     written = ours.split("\n")
     said = [found[3] for found in map(_SAID.fullmatch, written) if found]
-    texts = [_ends(text_of(message)) for message in messages]
+    texts = [_ends(text_of(message)) if replies or message.type != "ai" else "" for message in messages]
     said += [text for text, message in zip(texts, messages, strict=True) if message.type != "tool"]
     # A word and a colon that open several messages are a speaker's name.
     names = {name for name, n in Counter(_lead(text)[2] for text in said).items() if name and n > 1}
