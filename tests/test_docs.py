@@ -47,7 +47,7 @@ def test_the_command_line_examples_run(open_store, monkeypatch):
     chat(store.connect()).update_state(config, {"messages": transcript(200)}, as_node="model")
     monkeypatch.chdir(Path(store.location).parent)
     commands = re.findall(r"^\$ compacting-saver (.*)", "".join(blocks(ROOT / "docs/cli.md", "console")), re.MULTILINE)
-    assert [main(shlex.split(command)) for command in commands] == [0] * 6
+    assert [main(shlex.split(command)) for command in commands] == [0] * 7
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""Whole conversations, replayed turn by turn: synthetic ones always, and recorded ones with `pytest --data=FOLDER`."""
+"""Whole conversations, replayed step by step: synthetic ones always, and recorded ones with `pytest --data=FOLDER`."""
 
 from langchain_core.messages import convert_to_messages
 from langgraph.graph import START, MessagesState, StateGraph
@@ -23,36 +23,44 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("threads", sets.values(), ids=sets)
 
 
-def replayer(saver, replies):
-    """Says one recorded message a step."""
-    builder = StateGraph(MessagesState).add_node("say", lambda state: {"messages": [replies.pop(0)] if replies else []})
-    return (
-        builder.add_edge(START, "say")
-        .add_conditional_edges("say", lambda state: ["say"] * bool(replies))
-        .compile(saver)
-    )
+def replayer(saver, replies, prompts):
+    """Says one recorded message a step, and notes the lists that the assistant's steps get."""
+
+    def model(state):
+        if replies and replies[0].type == "ai":
+            prompts.append(state["messages"])
+        return {"messages": [replies.pop(0)] if replies else []}
+
+    builder = StateGraph(MessagesState).add_node(model).add_edge(START, "model")
+    return builder.add_conditional_edges("model", lambda state: "model" if replies else []).compile(saver)
 
 
-def test_each_loaded_list_is_valid_and_bounded_and_history_equals_the_input(store, threads):
-    inner, loads, compactions = store.connect(), 0, []
+def test_each_prompt_and_loaded_list_is_valid_and_bounded_and_history_equals_the_input(store, threads):
+    inner, sizes, compactions = store.connect(), [], []
     for n, messages in enumerate(threads):
         # The request being worked on must stay beside the system prompt. Past that, a third of the thread, at most.
         fixed = tokens([m for m in messages if m.type == "system"]) + max(
             tokens([m]) for m in messages if m.type == "human"
         )
         trigger = fixed + max(120, min(2000, (tokens(messages) - fixed) // 3))
-        config, replies = {"configurable": {"thread_id": str(n)}, "recursion_limit": 9999}, []
-        graph = replayer(CompactingSaver(inner, trigger=("tokens", trigger), on_compaction=compactions.append), replies)
+        config, replies, prompts = {"configurable": {"thread_id": str(n)}, "recursion_limit": 9999}, [], []
+        saver = CompactingSaver(inner, trigger=("tokens", trigger), on_compaction=compactions.append)
+        graph = replayer(saver, replies, prompts)
+        as_recorded = set(problems(messages[:1]))
         for turn in turns_of(messages):
             replies += turn.replies
             store.call(graph, "invoke", {"messages": turn.given}, config)
-            short, loads = store.call(graph, "get_state", config).values["messages"], loads + 1
+            short = store.call(graph, "get_state", config).values["messages"]
             assert tokens(short) < trigger
-            assert problems(short) == problems(messages[:1] if short[0] == messages[0] else [])  # as recorded
+            assert set(problems(short)) <= as_recorded
+        assert all(set(problems(prompt)) <= as_recorded for prompt in prompts)
+        sizes += [(tokens(prompt) / trigger, tokens(prompt)) for prompt in prompts]
+    assert max(sizes)[0] <= 1.25
     restarted = CompactingSaver(store.connect())
     for n, messages in enumerate(threads):
         assert store.call(restarted, "history", {"configurable": {"thread_id": str(n)}}) == messages
     fired = len({compaction.thread_id for compaction in compactions})
     assert fired == len(threads)
     assert not any(compaction.error for compaction in compactions)
-    print(f"{len(threads)} threads, {loads} lists loaded, {len(compactions)} compactions")
+    largest = f"the largest {max(sizes)[0]:.2f}x its trigger, the longest {max(size for _, size in sizes)} tokens"
+    print(f"{len(threads)} threads, {len(compactions)} compactions, {len(sizes)} prompts, {largest}")

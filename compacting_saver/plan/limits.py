@@ -86,7 +86,7 @@ class Limits:
     def _raised(self, tokens: int, overhead: int, system: int) -> int:
         # A system prompt in the list is part of what the trigger bounds. Without a window to say that there is room,
         # it is only made up for once it leaves next to nothing. One that is over the trigger by itself gets a warning.
-        is_made_up_for = system < tokens and (self.window or system > 0.9 * tokens)
+        is_made_up_for = system < tokens and (self.window or tokens - system < tokens / 16)
         wanted = overhead + (system if is_made_up_for else 0) + tokens // 2
         return max(tokens, min(wanted, int(0.8 * self.window)) if self.window else wanted)
 
