@@ -140,18 +140,19 @@ class Checkpointer(BaseCheckpointSaver[Any]):
             is_old = channel in values and channel in versions and channel not in new
             if is_old and scope.state.stored_versions.get(channel) != versions[channel]:
                 new = new if is_a(values[channel], "_TranscriptWrite") else {**new, channel: versions[channel]}
-        encoder, checkpoint = (run.encoder, run.to_store(checkpoint, new)) if run else (codec.Encoder(), checkpoint)
-        return encoder.encoded(self.inner, name, checkpoint, new), new
+        if run is None:
+            return codec.Encoder().encoded(self.inner, name, checkpoint, new), new
+        return run.saves.encoder.encoded(self.inner, name, run.saves.checkpoint(checkpoint, new), new), new
 
     def put_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
         run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[False] else {}
-        self.inner.put_writes(config, run.writes_to_store(writes) if run else writes, task_id, **path)
+        self.inner.put_writes(config, run.saves.writes(writes) if run else writes, task_id, **path)
         if not run and unjoined.may_stop(writes):
             unjoined.stopped(Scope(self._engine, config), config["configurable"]["checkpoint_id"], writes)
 
     async def aput_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
         run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[True] else {}
-        await self.inner.aput_writes(config, run.writes_to_store(writes) if run else writes, task_id, **path)
+        await self.inner.aput_writes(config, run.saves.writes(writes) if run else writes, task_id, **path)
         if not run and unjoined.may_stop(writes):
             scope, checkpoint_id = Scope(self._engine, config, is_async=True), config["configurable"]["checkpoint_id"]
             await self._engine.off_loop(partial(unjoined.stopped, scope, checkpoint_id, writes), may_wait=True)

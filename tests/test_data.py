@@ -4,6 +4,7 @@ from decimal import Decimal
 from typing import Annotated, TypedDict
 
 import pytest
+from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import add_messages
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 
 from compacting_saver import CompactingSaver
 
-from .support import CONFIG, SMALL, call, chat, loaded, result, talk, transcript
+from .support import CONFIG, SMALL, call, chat, compacted, loaded, merge_by_id, result, talk, transcript, user
 
 
 @pytest.mark.parametrize("new", [{"a": Decimal(100), "b": True}, {"b": True, "a": 100.0}, {"a": 100, "b": 1}])
@@ -105,3 +106,32 @@ def test_restore_leaves_other_channels_alone_under_a_strict_allowlist(open_store
     store.call(graph, "update_state", CONFIG, {"messages": transcript(9), "cart": Cart(items=["tea"])}, as_node="model")
     store.call(saver, "restore", CONFIG)
     assert store.call(graph, "get_state", CONFIG).values == {"messages": transcript(9), "cart": Cart(items=["tea"])}
+
+
+def test_after_a_restart_no_guess_shows_what_a_delta_channels_reducer_redacted(store):
+    def redacting(state, writes):
+        merged = merge_by_id(state, writes)
+        return [message.model_copy(update={"content": message.text.replace("4471", "****")}) for message in merged]
+
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(redacting)]
+
+    store.call(
+        chat(CompactingSaver(store.connect()), state=State), "invoke", {"messages": [user(0, "PIN 4471")]}, CONFIG
+    )
+    restarted = CompactingSaver(store.connect())
+    for method, *arguments in (["history"], ["search", "PIN"]):
+        with pytest.raises(RuntimeError, match="reducer is unknown"):
+            store.call(restarted, method, CONFIG, *arguments)
+    loaded(store, chat(restarted, state=State))
+    assert store.call(restarted, "history", CONFIG)[0].text == "PIN ****"
+
+
+def test_a_fault_of_ours_logs_a_traceback_without_any_text(caplog):
+    def pin(message):
+        raise KeyError(message.text)
+
+    messages = [user(0, "PIN " + str(4471)), *transcript(range(1, 6))]
+    assert compacted(messages, pin=pin, **SMALL)[0] == messages
+    assert "Traceback" in caplog.text
+    assert "PIN 4471" not in caplog.text

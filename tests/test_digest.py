@@ -185,3 +185,9 @@ def test_it_carries_a_models_summary_on():
 def test_it_is_deterministic_and_stays_in_its_room():
     assert after_chatter([]) == after_chatter([])
     assert 300 < estimate(after_chatter([], 120)) <= 400
+
+
+def test_the_files_that_a_patch_touches_stay_beside_its_call():
+    patch = "*** Begin Patch\n*** Update File: src/app/models.py\n@@\n-    return None\n+    return row\n*** End Patch"
+    lines = digest([call(0, "apply_patch", patch=patch), result(0)]).splitlines()
+    assert lines[1:] == ['called apply_patch(patch=…) -> "ok"; ids: src/app/models.py']

@@ -7,7 +7,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, interrupt
 
 from benchmarks.validity import problems
-from compacting_saver import CompactingSaver
+from compacting_saver import ClearToolResults, CompactingSaver, Digest
 
 from .support import (
     CONFIG,
@@ -16,6 +16,7 @@ from .support import (
     Model,
     call,
     chat,
+    filler,
     ids,
     loaded,
     result,
@@ -132,3 +133,33 @@ def test_a_saver_that_cannot_prune_says_what_is_left(open_store, warned):
     with_a_card(open_store("sqlite-sync"))[0].erase(CONFIG, ["h5"])
     (warning,) = warned()
     assert "cannot prune" in warning
+
+
+def test_another_process_forgets_it_too(open_store):
+    store = open_store("sqlite-sync")
+    saver, graph, model = with_a_card(store, auto_recall=True)
+    assert CARD in saver.search(CONFIG, "card")[0].text
+    assert CARD in str(saver.history(CONFIG, limit=30))
+    CompactingSaver(store.connect(), summarizer(), **SMALL).erase(CONFIG, ["h5"])
+    graph.invoke({"messages": [user(16, "What is my card?")]}, CONFIG)
+    assert CARD not in str([model.requests[-1], saver.search(CONFIG, "card"), saver.history(CONFIG, limit=30)])
+
+
+def test_a_cleared_result_is_erased_from_the_archive_too(open_store):
+    store = open_store("postgres-sync")
+    saver = CompactingSaver(store.connect(), strategy=[ClearToolResults(), Digest()], trigger=("tokens", 600))
+    calls = [message for n in range(3) for message in (call(n), result(n, f"{filler(250)} {CARD * (n == 0)}"))]
+    messages = [user(0), *calls, AIMessage("Done.", id="done"), *transcript([1])]
+    chat(saver).update_state(CONFIG, {"messages": messages}, as_node="model")
+    assert [report.strategy for report in saver.compactions(CONFIG)] == ["ClearToolResults"]
+    saver.erase(CONFIG, ["result0"])
+    saver.prune(["t"])
+    assert not store.holds(CARD)
+    assert saver.history(CONFIG) == [messages[0], *messages[3:]]
+
+
+def test_without_time_travel_a_cleared_chat_leaves_no_byte(open_store):
+    store = open_store("postgres-sync")
+    _, graph, _ = with_a_card(store, time_travel=False)
+    graph.invoke({"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), user(0)]}, CONFIG)
+    assert not store.holds(CARD)

@@ -15,6 +15,8 @@ START, ROOT, PREVIOUS, TASKS = "__start__", "__root__", "__previous__", "__prege
 ERROR, ERROR_SOURCE_NODE, INTERRUPT = "__error__", "__error_source_node__", "__interrupt__"
 BRANCH, JOIN = "branch:to:", "join:"
 DELTA_COUNTERS = "counters_since_delta_snapshot"
+PRIVATE_KEY = "__pregel_"
+"""Config keys that begin so stay out of metadata and traces."""
 DEEPAGENTS_EVENT = "_summarization_event"
 """Where deepagents keeps indexes into the message list."""
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from ..adapter.names import PRIVATE_KEY
 from ..adapter.store import Store, WouldBlock, address, running_loop
 from ..archive.pages import Pager
 from ..archive.parts import Archive, Part
@@ -67,8 +68,8 @@ class Engine:
 
     @property
     def key(self) -> str:
-        """Under which a run's saves and tasks have the run in their config. LangGraph keeps such keys out of sight."""
-        return f"__pregel_compacting_saver:{self.settings.channel}"
+        """Under which a run's saves and tasks have the run in their config."""
+        return f"{PRIVATE_KEY}compacting_saver:{self.settings.channel}"
 
     async def attempt(self, work: Callable[[], T], may_wait: bool = False) -> T:
         """Do `work` on the event loop if it turns out to need no I/O, and on a worker if it does."""

@@ -1,17 +1,12 @@
 """One run of one graph, joined: its nodes get the short view, and its checkpoints store it."""
 
-import time
-from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from ..adapter.channels import (
-    as_snapshot,
-    find_slot,
     is_delta,
     is_per_call,
     list_channel,
@@ -20,33 +15,25 @@ from ..adapter.channels import (
     with_fields,
     written_to,
 )
-from ..adapter.codec import Encoder
 from ..adapter.loop import Loop
 from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS, TASKS
 from ..archive.folds import Clue
 from ..archive.history import summary_of, unfolding
 from ..archive.records import Outline, Served, check_of, outline_record, write_record
 from ..plan.fold import NO_FOLD, Fold
-from ..plan.limits import BOUND
-from ..plan.messages import Item, id_of, mark_of, role_of
+from ..plan.messages import Item, id_of
 from ..recall.auto import Recaller
 from ..reports import as_dict
 from .engine import Engine, Scope
 from .job import Step
 from .pruning import prune_as_it_goes
 from .rest import Stop, settle_unasked
+from .saves import InUse, Saves
 from .shorten import Gauge, Occasion, overflow_in, shorten
 from .threads import Loaded
+from .timing import Input, Pace
 from .unjoined import warn_of_channel
 from .view import View
-
-
-class _InUse(NamedTuple):
-    """A fold, for the checkpoints that come after the one at which the nodes first got it."""
-
-    since: str
-    fold: Fold
-    steps: int
 
 
 class Run:
@@ -58,8 +45,8 @@ class Run:
         self._channel: str | None = None
         """The one that holds the list. None until the first step, and if the loop is not as we expect."""
         self._step: tuple[int, str] | None = None
-        self._input = _Input()
-        self._pace = _Pace()
+        self._input = Input()
+        self._pace = Pace()
         self._recaller = Recaller(scope.engine.shared.searcher, scope.settings.policy.counter, scope.limits)
         self._recalled = NO_FOLD
         self._from_subgraphs: list[list[Step]] = []
@@ -70,15 +57,10 @@ class Run:
         self._reordered = NO_FOLD
         """From the list with which this step's tasks were prepared to the one that the channel was then given."""
         self._verbatim: list[Item] | None = None
-        self._in_use = deque([_InUse("", self.view.fold, 0)], maxlen=32)
-        self._stored = NO_FOLD
-        """What the list was last stored with."""
-        self._sends: Any = None
-        self._saved_id = loaded.saved.checkpoint["id"] if loaded else ""
+        self.saves = Saves(scope, self.view.fold, loaded.saved.checkpoint["id"] if loaded else "")
         self._first_step = loaded.saved.metadata.get("step", 0) if loaded else 0
         self._first_summary = self.view.summary
         self.is_joined = True
-        self.encoder = Encoder()
 
     def join(self) -> None:
         engine, is_async = self.scope.engine, self._loop.is_async
@@ -150,12 +132,12 @@ class Run:
         if not (self.is_joined and self._channel):
             return
         loop, view = self._loop, self.view
-        if (view.fold, len(view.steps)) != self._in_use[-1][1:]:
-            if len(view.steps) != self._in_use[-1].steps and DEEPAGENTS_EVENT in loop.channels:
+        if (view.fold, len(view.steps)) != self.saves.in_use[1:]:
+            if len(view.steps) != self.saves.in_use.compactions and DEEPAGENTS_EVENT in loop.channels:
                 loop.replace(DEEPAGENTS_EVENT, None)
             if not self.scope.settings.full_state:
                 loop.snapshot(self._channel)
-            self._in_use.append(_InUse(loop.checkpoint_id, view.fold, len(view.steps)))
+            self.saves.use(InUse(loop.checkpoint_id, view.fold, len(view.steps)))
         is_changed = view.fold.before or self._recalled.before or self._reordered.before
         loop.intercept(self.scope.engine.key, self, self._read if is_changed else None, self._write)
         self._announce()
@@ -215,33 +197,6 @@ class Run:
         self._verbatim = list(self.view.short) if self.view.fold.before else None
         return self._verbatim
 
-    # At each save, which may lag behind the loop.
-
-    def to_store(self, checkpoint: Checkpoint, new_versions: ChannelVersions) -> Checkpoint:
-        self._saved_id = checkpoint["id"]
-        self._sends, slot = checkpoint["channel_values"].get(TASKS), find_slot(checkpoint, self._name)
-        if not slot or slot.items is None or slot.channel == PREVIOUS or self.scope.settings.full_state:
-            return checkpoint
-        in_use = [each.fold for each in list(self._in_use) if each.since < checkpoint["id"]]
-        fold = (in_use[-1] if in_use else NO_FOLD) if slot.channel in new_versions else self._stored
-        short = slot.items if self.scope.thread.is_deleted else fold.applied(slot.items)
-        self._stored = NO_FOLD if short is slot.items else fold
-        if short is slot.items:
-            return checkpoint
-        values = {slot.channel: as_snapshot(short) if slot.is_delta else short}
-        if self._sends:
-            values[TASKS] = map_lists(self._sends, self._name, fold.applied)
-        return {**checkpoint, "channel_values": {**checkpoint["channel_values"], **values}}
-
-    def writes_to_store(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
-        """A `Send` may carry the whole list."""
-        fold = self._in_use[-1].fold
-        if not fold.before or self.scope.settings.full_state:
-            return writes
-        return [
-            (name, map_lists(value, self._name, fold.applied) if name == TASKS else value) for name, value in writes
-        ]
-
     # At the end.
 
     async def _aend(self, error: BaseException | None) -> None:
@@ -257,7 +212,7 @@ class Run:
         if not scope.namespace:
             scope.thread.counts.keep_only(self.view.short)
             scope.thread.end_turn()
-        self.is_joined, self._in_use = False, deque([_InUse("", NO_FOLD, 0)])
+        self.is_joined = False
 
     def _settle(self, error: Exception | None) -> None:
         scope, view, loop = self.scope, self.view, self._loop
@@ -322,19 +277,22 @@ class Run:
         is_stale = self._replaced_at == self._loop.checkpoint_id
         outline = Outline.of(view.fold) if scope.settings.full_state and view.fold.before else None
         if not scope.settings.full_state:
-            is_stale |= self._stored is not view.fold
+            is_stale |= self.saves.last_fold is not view.fold
         records = [outline_record(channel, outline)] if outline else []
         if is_delta(self._loop.channels[channel]) and not is_stale:
             records.append(
                 {"channel": channel, "check": check_of(view.items if scope.settings.full_state else view.short)}
             )
-        for record in records if self._saved_id and not scope.thread.is_deleted else ():
-            write_record(scope.store, scope.at(self._saved_id), record, view.overhead)
+        for record in records if self.saves.last_id and not scope.thread.is_deleted else ():
+            write_record(scope.store, scope.at(self.saves.last_id), record, view.overhead)
         summary = view.summary or self._first_summary
         # A run that saved nothing may have an update in its channel that is still only a pending write.
-        has_saved = not self._loaded or self._saved_id != self._loaded.saved.checkpoint["id"]
+        has_saved = not self._loaded or self.saves.last_id != self._loaded.saved.checkpoint["id"]
         stop = Stop(
-            self._saved_id, view if has_saved else None, self._sends, Loaded(summary and Clue(summary.item), outline)
+            self.saves.last_id,
+            view if has_saved else None,
+            self.saves.last_sends,
+            Loaded(summary and Clue(summary.item), outline),
         )
         settle_unasked(scope, view, occasion, is_stale, stop)
 
@@ -347,46 +305,3 @@ def run_in(engine: Engine, config: RunnableConfig, any_namespace: bool = False) 
         return None
     is_here = any_namespace or run.scope.namespace == where.get("checkpoint_ns", "")
     return run if is_here and run.scope.thread.id == str(where.get("thread_id")) else None
-
-
-class _Input:
-    """Which of the last messages came with the run's input, and have had no answer since."""
-
-    def __init__(self) -> None:
-        self._before: list[Item] | None = None
-        self._end: int | None = None
-
-    @property
-    def is_new(self) -> bool:
-        """The run began with an input, and is not going on from a pause."""
-        return self._before is not None
-
-    def is_coming(self, items: list[Item]) -> None:
-        self._before = items
-
-    def has_come(self, items: list[Item]) -> None:
-        self._end = len(items) if self._end is None else self._end
-
-    def unanswered(self, items: list[Item], may_cut_results: bool) -> int:
-        reply = next((i for i in reversed(range(len(items))) if role_of(items[i]) == "assistant"), -1)
-        least = 0 if may_cut_results else max(1, len(items) - 1 - reply)
-        if self._before is None or self._end is None or reply >= self._end:
-            return least
-        known, start = {id_of(item) or mark_of(item) for item in self._before}, min(self._end, len(items))
-        while start and (id_of(items[start - 1]) or mark_of(items[start - 1])) not in known:
-            start -= 1
-        return max(least, len(items) - start)
-
-
-class _Pace:
-    """How fast the view fills, so that the next summary can be begun in time to be there at the bound."""
-
-    def __init__(self) -> None:
-        self._since, self._lowest = time.monotonic(), float("inf")
-
-    def due(self, load: float, summary_seconds: float) -> float:
-        now = time.monotonic()
-        if load < self._lowest:
-            self._since, self._lowest = now, load
-        rate = (load - self._lowest) / max(now - self._since, 1e-3)
-        return min(1.0, max(0.7, BOUND - 1.3 * rate * summary_seconds))

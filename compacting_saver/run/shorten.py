@@ -22,6 +22,7 @@ class Overflow(NamedTuple):
     room: int | None
     """What the error gave as the model's limit."""
     is_certain: bool
+    """Only then does it set a limit for the thread."""
 
 
 class Occasion(NamedTuple):

@@ -24,6 +24,7 @@ _SHORT = 120
 _SAID = re.compile(r"((?:[^:()]{1,40} \()?(user|assistant|system)\)?): (.+)")
 _CALLED = re.compile(rf"(called .+?)(?: \((\d+) times\))?(?:{_IDS}((?:\S+, )*\S+))?")
 _LEAD = re.compile(r"(?:\[(?=[^\]\n]{0,40}\d[-/:. ])([^\]\n]{4,48})\] ?)?(?:(\w[\w.'-]{0,20}(?: \w{1,20})?): )?")
+_COMMAND_KEYS = ("command", "cmd", "script", "patch", "input")
 _DATE_KEYS = ("timestamp", "created_at", "sent_at", "date", "time")
 _ERROR_LINE = re.compile(
     r"\W{0,3}(?:[\w.]{0,60}(?:error|exception)\b(?![./_-]\w)|fatal\b|failed\b|failure\b|cannot |could not |unable to )"
@@ -162,16 +163,28 @@ def _call(name: str, arguments: dict[str, Any], result: Any) -> Line:
         return Line(PLAN, f"{PLAN}:", steps)
     shown = ", ".join(f"{_plain(key)}={_argument(value)}" for key, value in [*arguments.items()][:12])
     label = f"{CALL} {_plain(name) or 'tool'}({shown})"
+    found = _paths_in_commands(arguments)
     if error:
-        return Line(CALL, label + _FAILED + _quoted(error, 2 * _SHORT))
-    if len(text) <= _SHORT and "\n" not in text:
-        return Line(CALL, f"{label} -> {'no result' if result is None else _quoted(text, _SHORT)}")
-    found = identifiers(without_secrets(text[:_READ_OF_EACH_END]))
-    if text[0] not in "[{" or (data is None and len(text) <= 10 * _READ_OF_EACH_END):
-        # Of a file, a log or a page: only the paths and codes in its first lines, where a tool says what it found.
-        found = identifiers(without_secrets(text[:300].rpartition(" ")[0] if len(text) > 300 else text))
-        found = [word for word in found if "/" in word or "@" in word or "." not in word]
+        label += _FAILED + _quoted(error, 2 * _SHORT)
+    elif len(text) <= _SHORT and "\n" not in text:
+        label += f" -> {'no result' if result is None else _quoted(text, _SHORT)}"
+    else:
+        found += _identifiers_in_result(text, is_json=data is not None or len(text) > 10 * _READ_OF_EACH_END)
     return Line(CALL, label, [word for word in dict.fromkeys(found) if word not in label][:40])
+
+
+def _paths_in_commands(arguments: dict[str, Any]) -> list[str]:
+    """A script or a patch is too long to show, but the files that it touches will come up again."""
+    commands = " ".join(str(arguments[key])[:2000] for key in _COMMAND_KEYS if key in arguments)
+    return [word for word in dict.fromkeys(identifiers(without_secrets(commands))) if "/" in word][:6]
+
+
+def _identifiers_in_result(text: str, is_json: bool) -> list[str]:
+    if is_json and text[0] in "[{":
+        return identifiers(without_secrets(text[:_READ_OF_EACH_END]))
+    # Of a file, a log or a page: only the paths and codes in its first lines, where a tool says what it found.
+    found = identifiers(without_secrets(text[:300].rpartition(" ")[0] if len(text) > 300 else text))
+    return [word for word in found if "/" in word or "@" in word or "." not in word]
 
 
 def _error(result: Any, text: str, data: Any) -> str:

@@ -1,0 +1,64 @@
+"""What a joined run's checkpoints store: the view that its nodes had. Saves may lag several steps behind the loop."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint
+
+from ..adapter.channels import as_snapshot, find_slot, map_lists
+from ..adapter.codec import Encoder
+from ..adapter.names import PREVIOUS, TASKS
+from ..plan.fold import NO_FOLD, Fold
+from .engine import Scope
+
+
+class InUse(NamedTuple):
+    """A fold, for the checkpoints that come after the one at which the nodes first got it."""
+
+    since: str
+    fold: Fold
+    compactions: int
+
+
+class Saves:
+    def __init__(self, scope: Scope, fold: Fold, loaded_id: str) -> None:
+        self._scope, self._name = scope, scope.settings.channel
+        self._in_use = deque([InUse("", fold, 0)], maxlen=32)
+        self.encoder = Encoder()
+        self.last_id = loaded_id
+        self.last_fold = NO_FOLD
+        """What the list was last stored with."""
+        self.last_sends: Any = None
+
+    @property
+    def in_use(self) -> InUse:
+        return self._in_use[-1]
+
+    def use(self, in_use: InUse) -> None:
+        self._in_use.append(in_use)
+
+    def checkpoint(self, checkpoint: Checkpoint, new_versions: ChannelVersions) -> Checkpoint:
+        self.last_id = checkpoint["id"]
+        self.last_sends, slot = checkpoint["channel_values"].get(TASKS), find_slot(checkpoint, self._name)
+        if not slot or slot.items is None or slot.channel == PREVIOUS or self._scope.settings.full_state:
+            return checkpoint
+        in_use = [each.fold for each in list(self._in_use) if each.since < checkpoint["id"]]
+        fold = (in_use[-1] if in_use else NO_FOLD) if slot.channel in new_versions else self.last_fold
+        short = slot.items if self._scope.thread.is_deleted else fold.applied(slot.items)
+        self.last_fold = NO_FOLD if short is slot.items else fold
+        if short is slot.items:
+            return checkpoint
+        values = {slot.channel: as_snapshot(short) if slot.is_delta else short}
+        if self.last_sends:
+            values[TASKS] = map_lists(self.last_sends, self._name, fold.applied)
+        return {**checkpoint, "channel_values": {**checkpoint["channel_values"], **values}}
+
+    def writes(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
+        """A `Send` may carry the whole list."""
+        fold = self.in_use.fold
+        if not fold.before or self._scope.settings.full_state:
+            return writes
+        return [
+            (name, map_lists(value, self._name, fold.applied) if name == TASKS else value) for name, value in writes
+        ]
