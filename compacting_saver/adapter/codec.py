@@ -70,7 +70,9 @@ class Encoder:
 def _fields_of_all(items: list[Any]) -> bytes:
     """One after another, without msgpack's count in front. Empty unless all are messages that hold plain data."""
     try:
-        data = ormsgpack.packb([(m.__dict__, m.__pydantic_extra__) for m in items], option=_ONLY_PLAIN_DATA)
+        if any(map(operator.attrgetter("__pydantic_extra__"), items)):
+            return b""
+        data = ormsgpack.packb([*map(vars, items)], option=_ONLY_PLAIN_DATA)
     except (AttributeError, ormsgpack.MsgpackEncodeError):
         return b""
     return data[1 if len(items) < 2**4 else 3 if len(items) < 2**16 else 5 :]

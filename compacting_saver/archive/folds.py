@@ -185,8 +185,8 @@ def _archive_span(items: list[Item], new: NewSummary, sections: Sections, archiv
     by_id, total = by_id and has_unique_ids(items), 0
     if key:
         with contextlib.suppress(ArchiveError):
-            last = archive.read(key)
-            by_id, total = by_id and last.by_id, last.total
+            total, was_by_id = archive.totals(key)
+            by_id = by_id and was_by_id
     held: list[int] = []
     for batch in archive.batches(items[: cut.end]):
         span = [*held, *batch]

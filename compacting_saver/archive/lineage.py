@@ -65,6 +65,8 @@ class Known:
         """The keys of parts that came with a copy of another thread."""
         self.unlogged: list[Link] = []
         """Parts that the log lacks, such as format 1's. They go in with its next entry."""
+        self.totals: dict[str, tuple[int, bool]] = {}
+        """Of the part that was saved last."""
         self._lineages: dict[str, Lineage] = {}
         self._lock = threading.Lock()
 

@@ -116,6 +116,13 @@ class Archive:
         name = name_of(item)
         return name if name and self.vouches_for(name.key, name.seal) else None
 
+    def totals(self, key: str) -> tuple[int, bool]:
+        """A part's `total` and `by_id`. A read would queue behind the saves of the run that waits for the plan."""
+        if not (known := self._known.totals.get(key)):
+            part = self.read(key)
+            known = part.total, part.by_id
+        return known
+
     def read(self, key: str) -> Part:
         recent = self._recent = LRUCache(8) if self._recent is None else self._recent
         if part := self.staged.get(key) or recent.get(key):
@@ -197,6 +204,8 @@ class Archive:
                     self.replace(f"{part.key}.{i}", {"bytes": whole[1][start : start + PART_BYTES]})
                 value |= {"messages": [], "pieces": [whole[0], len(starts)]}
             self.replace(part.key, value)
+            if part.is_in_chain:
+                self._known.totals = {part.key: (part.total, part.by_id)}
             if part.is_in_chain and (lineage := self._known.lineage(Name(part.key).origin)).ends_with(part.previous):
                 self._known.extend(Name(part.key).origin, lineage, [part.link])
 

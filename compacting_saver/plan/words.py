@@ -14,11 +14,15 @@ _SENTENCE_END = re.compile(
 _TOKEN = re.compile(r"[A-Za-z0-9_/~][A-Za-z0-9_@./:+~#-]*")
 _HINT = re.compile(r"[\d@/]|\.\w")
 _SECRET = re.compile(
-    r"\b(?:[sprw]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|whsec_|AKIA|ASIA|AIza|ya29\.|eyJ)[\w.-]{8,}"
-    r"|(?i:(?:password|passwd|passphrase|secret|token|api[ _-]?key|access[ _-]?key)(?:\W? is|\W?[:=])|\bbearer)"
-    r"""[ "']{0,3}[^\s"']{6,}"""
+    r"\b(?:(?:[sprw]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|whsec_|AKIA|ASIA|AIza|ya29\.|eyJ)[\w.-]{8,}"
     r"|(?<=://)[^\s/:@]{1,64}:[^\s/@]{1,128}(?=@)"
-    r"|(?<![\w-])(?=[\w-]{0,99}[a-z])(?=[\w-]{0,99}[A-Z])(?=[\w-]{0,99}\d)[A-Za-z0-9]{32,}"
+    r"|(?<!-)(?=[A-Za-z0-9]{32})(?=[\w-]{0,99}[a-z])(?=[\w-]{0,99}[A-Z])(?=[\w-]{0,99}\d)[A-Za-z0-9]+)"
+)
+_LABELS = ("pass", "secret", "token", "key", "bearer")
+_LABELLED_SECRET = re.compile(
+    r"(?:(?:password|passwd|passphrase|secret|token|api[ _-]?key|access[ _-]?key)(?:\W? is|\W?[:=])|\bbearer)"
+    r"""[ "']{0,3}[^\s"']{6,}""",
+    re.IGNORECASE,
 )
 _MIXED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?![a-z]+\d$)(?!\d+(?:(?:st|nd|rd|th|am|pm|s)$|:))(?!\d{4}-\d\d-\d\dT)")
 _ADDRESS = re.compile(r"\d{5,}$|.+@.+\.|.+://|/\w.*/\w|[\w./~-]*\w\w\.[a-z]{1,4}$")
@@ -43,6 +47,8 @@ def identifiers(text: str) -> list[str]:
 
 def without_secrets(text: str) -> str:
     """Keys, tokens and passwords are known by their usual prefixes, by the word before them, or by looking random."""
+    if any(map(text.lower().__contains__, _LABELS)):  # far quicker than the pattern
+        text = _LABELLED_SECRET.sub("[secret]", text)
     return _SECRET.sub("[secret]", text)
 
 

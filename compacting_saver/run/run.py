@@ -93,7 +93,9 @@ class Run:
     def _follow(self) -> None:
         view, is_first = self.view, not self.view.items
         live, self._reordered = live_list(self._loop.channels, self._name), NO_FOLD
-        if view.follow(live):
+        at, length = self.scope.state.tidy
+        is_as_left = self._loaded and not self._loaded.is_replaced and self._loaded.saved.checkpoint["id"] == at
+        if view.follow(live, length if is_as_left and len(live) == length else 0):
             self._reordered = Fold(list(live), list(view.items), [None] * len(view.items))
             self._replace_list()
         if is_first and view.items and (loaded := self._loaded):
@@ -278,6 +280,8 @@ class Run:
         outline = Outline.of(view.fold) if scope.settings.full_state and view.fold.before else None
         if not scope.settings.full_state:
             is_stale |= self.saves.last_fold is not view.fold
+        if self._loop.is_finished and not (is_stale or scope.settings.full_state):
+            scope.state.tidy = self.saves.last_id, len(view.short)
         records = [outline_record(channel, outline)] if outline else []
         if is_delta(self._loop.channels[channel]) and not is_stale:
             records.append(

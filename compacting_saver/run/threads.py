@@ -39,6 +39,8 @@ class Namespace:
     stored_versions: dict[str, Any] = field(default_factory=dict)
     suspected_size: int = 0
     """Of the last request that the model refused without saying that it was too large."""
+    tidy: tuple[str, int] = ("", 0)
+    """The checkpoint at which a run last finished, and its list's length. The next run need not check those again."""
 
     # For `update_state`, and for runs that could not be joined.
     loaded: Loaded = field(default_factory=Loaded)

@@ -71,13 +71,16 @@ class View:
         assert short is not None, "the fold was made of these messages"
         self.items, self.fold, self.short = items, fold, short
 
-    def follow(self, items: list[Item]) -> bool:
-        """Take the list as it is now. True if it had to be put in order, so that the state should get `self.items`."""
+    def follow(self, items: list[Item], checked: int = 0) -> bool:
+        """Take the list as it is now. True if it had to be put in order, so that the state should get `self.items`.
+
+        The first `checked` messages are known to be in order.
+        """
         known = self.items
         if has_grown := len(items) >= len(known) and all(map(operator.is_, known, items)):
-            new = items[len(known) :]
-            if not new:
+            if len(items) == len(known):
                 return False
+            new = items[len(known) or checked :]
         else:
             ids = {*map(id_of, known)}
             new = [item for item in items if id_of(item) not in ids]
