@@ -52,7 +52,7 @@ def prune_as_it_goes(scope: Scope, view: View, loaded: Name | None, steps: Seque
     # A prune visits every part, so an old thread is pruned that much less often, and a turn's share stays the same.
     # The period is a power of two, since one that grew with each part could keep missing the step's number.
     parts = summary.name.depth if summary else 0
-    period = 2 ** (parts // _FEW_PARTS).bit_length()
+    period = 2 ** (parts.bit_length() - 1) if parts > _FEW_PARTS else 1
     if steps and not sweep and not any(step % period == 0 for step in steps):
         return
 
