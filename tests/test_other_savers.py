@@ -11,7 +11,7 @@ from langgraph.checkpoint.mongodb import MongoDBSaver
 from langgraph.checkpoint.postgres import ShallowPostgresSaver
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, interrupt
-from langgraph_checkpoint_aws.checkpoint.valkey import ValkeySaver
+from langgraph_checkpoint_aws.checkpoint.valkey import AsyncValkeySaver, ValkeySaver
 
 from compacting_saver import CompactingSaver
 
@@ -176,3 +176,22 @@ def test_prune_takes_the_agent_servers_name_for_deleting(store):
     talk(store, chat(saver), 8)
     store.call(saver, "prune", ["t"], strategy="delete_all")
     assert store.call(saver.inner, "list", None) == []
+
+
+@pytest.mark.parametrize("ttl", [None, 600])
+@pytest.mark.parametrize("kind", ["valkey", "mongodb"])
+def test_the_async_interface(request, open_store, kind, config, ttl):
+    store, model = open_store("memory-async"), tool_user(20)
+    with request.getfixturevalue(kind)(ttl) as inner:
+        if kind == "valkey":
+            port = inner.client.connection_pool.connection_kwargs["port"]
+            opening = AsyncValkeySaver.from_conn_string(f"valkey://127.0.0.1:{port}", ttl_seconds=ttl)
+            inner = store.run(opening.__aenter__())
+            store.callback(lambda: store.run(opening.__aexit__(None, None, None)))
+        saver = CompactingSaver(inner, summarizer(), **SMALL)
+        talk(store, chat(saver), 12, config)
+        talk(store, agent(saver, model), [12], config)
+        assert max(map(len, model.requests)) <= 10
+        assert store.call(saver, "erase", config, ["h0"]) == ["h0"]
+        history = store.call(CompactingSaver(inner), "history", config)
+        assert (history[:23], len(history)) == (transcript(12)[1:], 65)
