@@ -140,9 +140,12 @@ class Checkpointer(BaseCheckpointSaver[Any]):
             is_old = channel in values and channel in versions and channel not in new
             if is_old and scope.state.stored_versions.get(channel) != versions[channel]:
                 new = new if is_a(values[channel], "_TranscriptWrite") else {**new, channel: versions[channel]}
-        if run is None:
-            return codec.Encoder().encoded(self.inner, name, checkpoint, new), new
-        return run.saves.encoder.encoded(self.inner, name, run.saves.checkpoint(checkpoint, new), new), new
+        checkpoint = run.saves.checkpoint(checkpoint, new) if run else checkpoint
+        items = checkpoint["channel_values"].get(name)
+        if type(items) is list and codec.takes_packed(self.inner, name in new):
+            ready = self._engine.shared.encoder.encoded(items, (scope.thread.id, scope.namespace))
+            checkpoint = {**checkpoint, "channel_values": {**checkpoint["channel_values"], name: ready}}
+        return checkpoint, new
 
     def put_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
         run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[False] else {}

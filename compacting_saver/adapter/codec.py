@@ -9,12 +9,14 @@ import copy
 import functools
 import inspect
 import operator
+import threading
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import ormsgpack
+from cachetools import LRUCache
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
-from langgraph.checkpoint.base import BaseCheckpointSaver, ChannelVersions, Checkpoint
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -39,41 +41,61 @@ _ONLY_PLAIN_DATA = (
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
 _set = object.__setattr__
+_CACHE_BYTES = 32 * 2**20
 _MOST_PROVEN = 200_000
 _proven: dict[int, type[BaseMessage]] = {}
 
 
+class _Packed(NamedTuple):
+    kinds: list[type]
+    fields: bytes
+    ready: list[Any]
+
+
 class Encoder:
-    """For the saves of one run, which come one after another, each with much the same list as the last."""
+    """Each save of a thread has much the same list as the last, so the lists that were saved last are kept, packed."""
 
     def __init__(self) -> None:
-        self._items: list[Any] = []
-        self._fields = b""
-        self._ready: list[Any] = []
+        self._last: LRUCache[tuple[str, str], _Packed] = LRUCache(_CACHE_BYTES, lambda each: _size(each.fields))
+        self._lock = threading.Lock()
 
-    def encoded(
-        self, saver: BaseCheckpointSaver[Any], name: str, checkpoint: Checkpoint, new: ChannelVersions
-    ) -> Checkpoint:
-        """`checkpoint`, or a copy of it that `saver` stores faster."""
-        items, (serde, stores) = checkpoint["channel_values"].get(name), _serializer(saver)
-        if type(items) is not list or not serde or not (stores == "all" or name in new):
-            return checkpoint
+    def encoded(self, items: list[Any], key: tuple[str, str]) -> list[Any]:
+        """`key` is the thread's id and the namespace."""
         # To pack all their fields in one call shows any edit, at a third of the cost of packing each message.
-        fields = _fields_of_all(items)
-        is_longer = self._fields and fields.startswith(self._fields) and all(map(operator.is_, self._items, items))
-        ready = self._ready if is_longer else []
+        kinds = [*map(type, items)]
+        fields = _fields_of_all(items) if _KINDS.keys() >= set(kinds) else b""
+        with self._lock:
+            last = self._last.get(key)
+        ready = last.ready if last and kinds[: len(last.kinds)] == last.kinds and fields.startswith(last.fields) else []
         ready = ready + [ormsgpack.Ext(_PYDANTIC, data) if (data := packed(m)) else m for m in items[len(ready) :]]
-        self._items, self._fields, self._ready = list(items), fields, ready
-        return {**checkpoint, "channel_values": {**checkpoint["channel_values"], name: ready}}
+        if fields and _size(fields) <= _CACHE_BYTES:
+            with self._lock:
+                self._last[key] = _Packed(kinds, fields, ready)
+        return ready
+
+    def forget(self, thread_id: str) -> None:
+        with self._lock:
+            for key in [key for key in self._last if key[0] == thread_id]:
+                del self._last[key]
+
+
+def _size(fields: bytes) -> int:
+    return 1000 + 3 * len(fields)
+
+
+def takes_packed(saver: BaseCheckpointSaver[Any], has_changed: bool) -> bool:
+    """Whether `saver` is about to serialize a channel's list, and would make the same bytes of a packed one."""
+    serde, stores = _serializer(saver)
+    return bool(serde) and (has_changed or stores == "all")
 
 
 def _fields_of_all(items: list[Any]) -> bytes:
-    """One after another, without msgpack's count in front. Empty unless all are messages that hold plain data."""
+    """One after another, without msgpack's count in front. Empty unless all hold plain data."""
+    if any(map(operator.attrgetter("__pydantic_extra__"), items)):
+        return b""
     try:
-        if any(map(operator.attrgetter("__pydantic_extra__"), items)):
-            return b""
         data = ormsgpack.packb([*map(vars, items)], option=_ONLY_PLAIN_DATA)
-    except (AttributeError, ormsgpack.MsgpackEncodeError):
+    except ormsgpack.MsgpackEncodeError:
         return b""
     return data[1 if len(items) < 2**4 else 3 if len(items) < 2**16 else 5 :]
 

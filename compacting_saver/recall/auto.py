@@ -70,9 +70,10 @@ class Recaller:
             return NO_FOLD
         archive.store.will_block()
         at, query = request[0], "\n".join(text_of(short[i]) for i in request)
-        turn = _mark(short, request)
-        if self._passages[0] != (turn, query) or not _is_answered(short, request):
-            self._passages = (turn, query), self._quoted(self._hits(items, fold, short, at, query, turn, archive))
+        turn, is_under_way = _mark(short, request), _is_answered(short, request)
+        if self._passages[0] != (turn, query) or not is_under_way:
+            hits = self._hits(items, fold, short, at, query, turn if is_under_way else None, archive)
+            self._passages = (turn, query), self._quoted(hits)
         text, name = self._passages[1], Name(named[0], archive.seal, note=_NOTE)
         notes = [stand_in(short, text, name), stand_in(short, ACKNOWLEDGEMENT, name._replace(note="read"), "assistant")]
         notes = notes if text else []
@@ -84,11 +85,12 @@ class Recaller:
     def _hits(
         self, items: list[Item], fold: Fold, short: list[Item], at: int, query: str, turn: str | None, archive: Archive
     ) -> list[Hit]:
+        """What was archived during `turn` is left out, so that a resumed run finds the same."""
         summary, hits = summary_of(short, archive), list[Hit]()
         if summary:
             key: str | None = summary.name.key
             later = 0
-            for part in archive.chain(key, missing=[]):
+            for part in archive.chain(key if turn else None, missing=[]):
                 if part.during != turn:
                     break
                 key, later = part.previous, later + len(part.messages)

@@ -18,7 +18,7 @@ _K1, _B = 1.2, 0.4
 _NEIGHBOURS = {-2: 0.2, -1: 0.3, 1: 0.4, 2: 0.25}
 """The share of a match's score that goes to the messages around it: an answer rarely repeats its question's words."""
 _USUAL_LENGTH = 600
-_MOST_POSTINGS = 12_000
+_MOST_POSTINGS = 8000
 """Read for one query, from its rarest term on. What is left out is too common to change the order."""
 _SHARING = 100
 _WORD = re.compile(r"[^\s\x00-\x2f\x3a-\x40\x5b-\x60\x7b-\xbf\u2000-\u206f\u3000-\u303f]+")
@@ -109,7 +109,7 @@ class Index:
         among = len(self) if among is None else min(among, len(self))
         by_message: dict[int, list[int]] = {}
         scores = self._scores(query_terms(query), self._firsts[among])
-        for passage in heapq.nlargest(max(limit, _SHARING) * 3, scores, key=lambda p: (scores[p], p)):
+        for _, passage in heapq.nlargest(max(limit, _SHARING) * 3, zip(scores.values(), scores, strict=True)):
             by_message.setdefault(self._owners[passage], []).append(passage)
         # A very long message matches almost anything somewhere.
         own = {

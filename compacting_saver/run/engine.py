@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from ..adapter.codec import Encoder
 from ..adapter.names import PRIVATE_KEY
 from ..adapter.store import Store, WouldBlock, address, running_loop
 from ..archive.pages import Pager
@@ -43,7 +44,7 @@ class Shared:
     def start_over(self) -> None:
         """A forked process has its parent's locks and jobs, but none of the threads that would finish them."""
         self.threads = Threads(self._settings.policy.counter)
-        self.pager, self.searcher = Pager(), Searcher()
+        self.pager, self.searcher, self.encoder = Pager(), Searcher(), Encoder()
         self.jobs = Workers(16 if self._settings.background else 64)
         # Two pools for async callers, so that a read never queues behind those who wait for a model.
         self.readers, self.waiters = Workers(64), Workers(256)
@@ -91,6 +92,7 @@ class Engine:
         """Drop the copies of a thread's text that are kept for speed."""
         self.shared.pager.forget(thread_id)
         self.shared.searcher.forget(thread_id)
+        self.shared.encoder.forget(thread_id)
 
     def delete(self, thread_id: str) -> None:
         """Before the thread is deleted: stop its jobs, and let one finish the writes that it has begun."""

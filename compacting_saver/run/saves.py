@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 
 from ..adapter.channels import as_snapshot, find_slot, map_lists
-from ..adapter.codec import Encoder
 from ..adapter.names import PREVIOUS, TASKS
 from ..plan.fold import NO_FOLD, Fold
 from .engine import Scope
@@ -25,7 +24,6 @@ class Saves:
     def __init__(self, scope: Scope, fold: Fold, loaded_id: str) -> None:
         self._scope, self._name = scope, scope.settings.channel
         self._in_use = deque([InUse("", fold, 0)], maxlen=32)
-        self.encoder = Encoder()
         self.last_id = loaded_id
         self.last_fold = NO_FOLD
         """What the list was last stored with."""
