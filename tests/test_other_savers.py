@@ -41,10 +41,17 @@ def valkey():
 
 
 @pytest.fixture(scope="module")
-def mongodb():
+def mongod():
     options = "--nounixsocket --setParameter ttlMonitorSleepSecs=1"
     with serving(f"mongod --bind_ip 127.0.0.1 --port {{port}} --dbpath {{folder}} {options}") as port:
-        yield lambda ttl=None: MongoDBSaver.from_conn_string(f"mongodb://127.0.0.1:{port}", ttl=ttl)
+        yield f"mongodb://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def mongodb(mongod):
+    """A database of its own, since the time to live belongs to an index."""
+    name = uuid.uuid4().hex
+    return lambda ttl=None: MongoDBSaver.from_conn_string(mongod, name, ttl=ttl)
 
 
 @pytest.fixture

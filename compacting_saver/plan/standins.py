@@ -72,7 +72,7 @@ def name_of(item: Item) -> Name | None:
     return None if isinstance(item, BaseMessage) else _name(_suffix(_NAME_IN_TEXT, content_of(item)))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=128)
 def _name_in_id(identity: str) -> Name | None:
     return _name(_NAME_IN_ID.fullmatch(identity))
 
