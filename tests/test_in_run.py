@@ -142,7 +142,7 @@ def test_steps_go_on_while_the_summary_is_written_and_wait_only_at_the_bound(mem
         sizes.append(len(messages))
         if len(messages) == 49:
             at_bound.set()
-        return tool_user(30).respond(messages)
+        return tool_user(25).respond(messages)  # it ends before the next summary could be begun early
 
     saver = CompactingSaver(
         memory.connect(), summarizer=lambda _: at_bound.wait(20) and "notes", trigger=("messages", 40)
