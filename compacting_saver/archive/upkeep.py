@@ -55,6 +55,11 @@ def _heads(checkpoints: Iterable[CheckpointTuple]) -> list[CheckpointTuple]:
     return [*{saved.config["configurable"]["checkpoint_ns"]: saved for saved in in_order}.values()]
 
 
+def _by_key(checkpoints: Iterable[CheckpointTuple]) -> dict[str, CheckpointTuple]:
+    """The latest checkpoint of each of our own namespaces."""
+    return {key: saved for saved in sorted(checkpoints, key=lambda s: s.checkpoint["id"]) if (key := key_of(saved))}
+
+
 def live_namespaces(store: Store, thread_id: str) -> list[CheckpointTuple]:
     return _heads(store.verbatim().everything_in(thread_id))
 
@@ -71,7 +76,7 @@ def _put_changed(store: Store, stored: CheckpointTuple, changed: CheckpointTuple
 
 def drop_unreferenced_parts(archive: Archive, checkpoints: list[CheckpointTuple]) -> bool:
     """Empty the parts that none of the thread's checkpoints leads to. `prune` then removes their bytes."""
-    parts = {key: saved for saved in sorted(checkpoints, key=lambda s: s.checkpoint["id"]) if (key := key_of(saved))}
+    parts = _by_key(checkpoints)
     parts.pop(LOG, None)  # which names every part that there ever was
     heads = [saved for saved in _heads(checkpoints) if not saved.config["configurable"]["checkpoint_ns"]]
     if not heads:
@@ -106,7 +111,7 @@ def copy_thread(archive: Archive, target: str) -> None:
     store = archive.store
     listed = store.everything_in(archive.thread_id)
     own = sorted((saved for saved in listed if not is_private(saved)), key=lambda saved: saved.checkpoint["id"])
-    known = {key: saved for saved in sorted(listed, key=lambda s: s.checkpoint["id"]) if (key := key_of(saved))}
+    known = _by_key(listed)
 
     def get(key: str) -> CheckpointTuple | None:
         return known.get(key) or archive.get(key)  # some savers list one namespace only

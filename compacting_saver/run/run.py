@@ -154,8 +154,11 @@ class Run:
     def _read(self, state: Any, is_subgraph: bool) -> Any:
         """A subgraph recalls for itself, so that no passage gets into its state."""
         fold, recalled = self.view.fold, NO_FOLD if is_subgraph else self._recalled
-        state = map_lists(state, self._name, lambda items: self._reordered.view(items) or items)
-        state = map_lists(state, self._name, lambda items: recalled.applied(fold.applied(items)))
+
+        def shown(items: list[Item]) -> list[Item]:
+            return recalled.applied(fold.applied(self._reordered.view(items) or items))
+
+        state = map_lists(state, self._name, shown)
         if isinstance(state, dict) and state.get(DEEPAGENTS_EVENT):
             return with_fields(state, {DEEPAGENTS_EVENT: self._loop.channels[DEEPAGENTS_EVENT].get()})
         return state
