@@ -136,14 +136,14 @@ class Checkpointer(BaseCheckpointSaver[Any]):
     ) -> tuple[Checkpoint, ChannelVersions]:
         name, values, versions = scope.settings.channel, checkpoint["channel_values"], checkpoint["channel_versions"]
         # A version that a record minted has no blob, yet LangGraph takes it for stored. In doubt, store it.
-        for channel in (name, PREVIOUS, ROOT, TASKS, DEEPAGENTS_EVENT):
-            is_old = channel in values and channel in versions and channel not in new
+        for channel in values.keys() & (name, PREVIOUS, ROOT, TASKS, DEEPAGENTS_EVENT):
+            is_old = channel in versions and channel not in new
             if is_old and scope.state.stored_versions.get(channel) != versions[channel]:
                 new = new if is_a(values[channel], "_TranscriptWrite") else {**new, channel: versions[channel]}
         checkpoint = run.saves.checkpoint(checkpoint, new) if run else checkpoint
         items = checkpoint["channel_values"].get(name)
-        if type(items) is list and codec.takes_packed(self.inner, name in new):
-            ready = self._engine.shared.encoder.encoded(items, (scope.thread.id, scope.namespace))
+        if type(items) is list and (stores := codec.packs_for(self.inner)) and (name in new or stores == "all"):
+            ready = self._engine.shared.encoder.encoded(items, scope.thread.id, scope.namespace)
             checkpoint = {**checkpoint, "channel_values": {**checkpoint["channel_values"], name: ready}}
         return checkpoint, new
 

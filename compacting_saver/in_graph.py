@@ -14,7 +14,7 @@ from .checkpointer import Checkpointer
 from .plan.messages import Item
 from .plan.standins import name_of, reference_of
 from .recall import tool
-from .reports import as_dict
+from .reports import as_event
 from .run.engine import Engine, Scope
 from .run.run import run_in
 from .run.shorten import Occasion, shorten
@@ -26,6 +26,10 @@ def scope_of_task(engine: Engine, config: RunnableConfig, is_async: bool) -> Sco
     scope = Scope(engine, config, is_async)
     run = run_in(engine, config, any_namespace=True)
     return scope.within(run.scope.namespace if run else scope.namespace.rpartition("|")[0])
+
+
+def _scope_in_run(own: Engine | None, config: RunnableConfig, what: str, is_async: bool) -> Scope:
+    return scope_of_task(_engine_of_run(config, own, what), config, is_async)
 
 
 def _engine_of_run(config: RunnableConfig, own: Engine | None, what: str) -> Engine:
@@ -58,11 +62,11 @@ def compaction_node(engine: Engine) -> Runnable[Any, Any]:
 
 def compact_state(engine: Engine, config: RunnableConfig) -> Any:
     """The update that shortens the running graph's list, or None."""
-    return _update(scope_of_task(_engine_of_run(config, engine, "this step"), config, is_async=False))
+    return _update(_scope_in_run(engine, config, "this step", is_async=False))
 
 
 async def acompact_state(engine: Engine, config: RunnableConfig) -> Any:
-    scope = scope_of_task(_engine_of_run(config, engine, "this step"), config, is_async=True)
+    scope = _scope_in_run(engine, config, "this step", is_async=True)
     return await engine.attempt(partial(_update, scope), may_wait=True)
 
 
@@ -91,7 +95,7 @@ def _shortened(scope: Scope, items: list[Item]) -> list[Item] | None:
         view.remember(loaded.outline, loaded.clue)
         shorten(view, Occasion(running=True), may_go_on=scope.settings.background)
         for report in view.reports:
-            get_stream_writer()({"type": "compaction", **as_dict(report)})
+            get_stream_writer()(as_event(report))
         return view.short if is_changed or view.steps else None
     return None
 
@@ -103,10 +107,10 @@ def recall_tool() -> BaseTool:
 
 def make_recall_tool(own: Engine | None) -> BaseTool:
     def recall(query: str, config: RunnableConfig, page: int = 1) -> str:
-        return _recalled(scope_of_task(_engine_of_run(config, own, "the recall tool"), config, False), query, page)
+        return _recalled(_scope_in_run(own, config, "the recall tool", is_async=False), query, page)
 
     async def arecall(query: str, config: RunnableConfig, page: int = 1) -> str:
-        scope = scope_of_task(_engine_of_run(config, own, "the recall tool"), config, True)
+        scope = _scope_in_run(own, config, "the recall tool", is_async=True)
         return await scope.engine.off_loop(partial(_recalled, scope, query, page))
 
     return StructuredTool.from_function(recall, arecall, name=tool.NAME, description=tool.DESCRIPTION)
@@ -114,10 +118,8 @@ def make_recall_tool(own: Engine | None) -> BaseTool:
 
 def _recalled(scope: Scope, query: str, page: int) -> str:
     """From the run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
-    items, run = (
-        live_list(live_channels(scope.config), scope.settings.channel),
-        run_in(scope.engine, scope.config, True),
-    )
+    items = live_list(live_channels(scope.config), scope.settings.channel)
+    run = run_in(scope.engine, scope.config, any_namespace=True)
     is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(run and run.view.steps)
     if not items or (scope.namespace and not is_compacted):
         head = scope.within("").head()

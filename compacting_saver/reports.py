@@ -51,6 +51,11 @@ def as_dict(compaction: Compaction) -> dict[str, Any]:
     return copy.deepcopy(vars(compaction)) | {"time": compaction.time.isoformat()}
 
 
+def as_event(compaction: Compaction) -> dict[str, Any]:
+    """For the graph's custom stream."""
+    return {"type": "compaction", **as_dict(compaction)}
+
+
 def from_log(entries: Iterable[dict[str, Any]], thread_id: str, namespace: str) -> list[Compaction]:
     names = [field.name for field in fields(Compaction)]
     # A copied thread has its source's entries.

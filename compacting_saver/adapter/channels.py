@@ -42,7 +42,7 @@ def is_delta(channel: Channel | None) -> bool:
 
 def list_channel(channels: Mapping[str, Channel], name: str) -> str | None:
     """The channel that holds a graph's list. A state that is a bare list has one channel, and so has an entrypoint."""
-    return next((each for each in (name, ROOT, PREVIOUS) if each in channels), None)
+    return next(filter(channels.__contains__, (name, ROOT, PREVIOUS)), None)
 
 
 def live_list(channels: Mapping[str, Channel], name: str) -> list[Item]:
@@ -144,6 +144,15 @@ def find_slot(checkpoint: Checkpoint, name: str) -> Slot | None:
         if items == [] or is_message_list(items):
             return Slot(channel, items)
     return None
+
+
+def pending_lists(saved: CheckpointTuple, name: str) -> list[list[Item]]:
+    """The messages in each write to the list, and in each `Send`, that waits at a checkpoint."""
+    writes, sends = saved.pending_writes or (), saved.checkpoint["channel_values"].get(TASKS) or ()
+    if not (slot := find_slot(saved.checkpoint, name) if writes or sends else None):
+        return []
+    carried = [*(write[2] for write in writes if write[1] == slot.channel), *(getattr(s, "arg", None) for s in sends)]
+    return [written_to(name, each) for each in carried]
 
 
 def as_snapshot(items: list[Item]) -> Any:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ class Loop:
     def fits(loop: Any) -> bool:
         stack = getattr(loop, "stack", None)
         method = "amatch_cached_writes" if isinstance(stack, AsyncExitStack) else "match_cached_writes"
-        has_all = all(hasattr(loop, name) for name in (method, *_BEFORE_LOADING))
+        has_all = all(map(partial(hasattr, loop), (method, *_BEFORE_LOADING)))
         return has_all and isinstance(stack, ExitStack | AsyncExitStack) and hasattr(loop, "__dict__")
 
     def join(self, key: str, run: object, step: Callable[[], Any], end: Callable[[BaseException | None], Any]) -> None:
@@ -112,7 +113,7 @@ class Loop:
     @property
     def is_as_expected(self) -> bool:
         """Checked at the first step, since most of a loop's attributes are only set once it has loaded."""
-        if not all(hasattr(self._loop, name) for name in _WHILE_RUNNING) or not isinstance(self._loop.channels, dict):
+        if not all(map(partial(hasattr, self._loop), _WHILE_RUNNING)) or not isinstance(self._loop.channels, dict):
             return False
         tasks = self._loop.tasks.values()
         return all(dataclasses.is_dataclass(task) and SEND in _configurable(task) for task in tasks)

@@ -24,6 +24,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from . import codec
 from .listing import rows_of
+from .serializers import verbatim
 
 T = TypeVar("T")
 
@@ -108,7 +109,7 @@ class Store:
         return None if type(self.saver) is InMemorySaver else self.loop
 
     def verbatim(self) -> "Store":
-        return Store(codec.verbatim(self.saver), self.loop)
+        return Store(verbatim(self.saver), self.loop)
 
     def _call(self, saver: BaseCheckpointSaver[Any], method: str, *args: Any, **kwargs: Any) -> Any:
         self.will_block()

@@ -181,7 +181,7 @@ def _with_placeholders(items: list[Item], rewrites: dict[int, Rewrite], archive:
 def _archive_span(items: list[Item], new: NewSummary, sections: Sections, archive: Archive, by_id: bool) -> str:
     """Each part is a fold of its own, so a message that stays after the summary is a hole in every later part too."""
     cut, before, key = new.cut, new.before, sections.summary.name.key if sections.summary else None
-    origin = origin_of(sections.summary.item if sections.summary else items[0])
+    origin = origin_of(sections.items)
     by_id, total = by_id and has_unique_ids(items), 0
     if key:
         with contextlib.suppress(ArchiveError):

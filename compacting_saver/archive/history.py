@@ -45,16 +45,20 @@ def is_note(item: Item, archive: Archive) -> bool:
     return bool(name and name.note)
 
 
-def is_tidy(items: Sequence[Item], archive: Archive, new: Sequence[Item] | None = None) -> bool:
-    """The list has no summary out of place, and no message that its summary stands for. Only `new` ones are checked.
+def is_tidy(items: Sequence[Item], archive: Archive) -> bool:
+    """The list has no summary out of place, and no message that its summary stands for."""
+    return go_with(summary_of(items, archive), items, archive)
+
+
+def go_with(summary: Summary | None, items: Sequence[Item], archive: Archive) -> bool:
+    """Whether a list under `summary` is still tidy with `items` in it.
 
     Reducers merge by id, so a message that is written again after it was archived lands at the end.
     """
-    new, summary = items if new is None else new, summary_of(items, archive)
-    strays = [
-        each for each in summaries(new, archive) if not summary or (each.item is not summary.item and id_of(each.item))
-    ]
-    return not strays and not (summary and archive.lineage(summary.name).holds_any(summary.name, new))
+    for found in summaries(items, archive):
+        if not summary or (found.item is not summary.item and id_of(found.item)):
+            return False
+    return not (summary and archive.lineage(summary.name).holds_any(summary.name, items))
 
 
 def original(item: Item, archive: Archive, missing: list[str] | None = None) -> Item:

@@ -52,8 +52,7 @@ class Lineage:
         self.keys[link.key], self._last = depth, link.key
 
     def holds_any(self, name: Name, items: Iterable[Item]) -> bool:
-        depth = name.depth
-        return any(self._depths.get(hashed, depth + 1) <= depth for hashed in _hashes(items))
+        return any(self._depths[hashed] <= name.depth for hashed in self._depths.keys() & _hashes(items))
 
 
 class Known:

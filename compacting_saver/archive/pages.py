@@ -1,11 +1,9 @@
 """Pages of a history, newest first. The page before the last one served costs no more than the first did."""
 
-import threading
 from collections.abc import Iterator
 from itertools import islice
 
-from cachetools import LRUCache
-
+from ..caches import ThreadCache
 from ..plan.messages import Item, id_of
 from .history import backwards, is_tidy, original, whole_history
 from .parts import Archive
@@ -15,8 +13,7 @@ _MOST_CURSORS = 32
 
 class Pager:
     def __init__(self) -> None:
-        self._cursors: LRUCache[tuple[object, ...], tuple[Archive, Iterator[Item]]] = LRUCache(_MOST_CURSORS)
-        self._lock = threading.Lock()
+        self.cache = ThreadCache[tuple[Archive, Iterator[Item]]](_MOST_CURSORS)
 
     def page(
         self,
@@ -28,10 +25,8 @@ class Pager:
         missing: list[str] | None,
     ) -> list[Item]:
         """`version` changes whenever the list does."""
-        place = (archive.thread_id, version, missing is None)
-        with self._lock:
-            cursor = self._cursors.pop((*place, before), None)
-        if cursor:
+        place = (version, missing is None)
+        if cursor := self.cache.take(archive.thread_id, (*place, before)):
             cursor[0].store = archive.store  # this caller's, which may be on another event loop
             archive, older = cursor
         else:
@@ -40,14 +35,8 @@ class Pager:
                 raise ValueError(f"before={before!r} is not the id of a message in thread {archive.thread_id!r}")
         page = [original(item, archive, missing) for item in islice(older, limit)][::-1]
         if len(page) == limit and page and id_of(page[0]):
-            with self._lock:
-                self._cursors[(*place, id_of(page[0]))] = (archive, older)
+            self.cache.put(archive.thread_id, (*place, id_of(page[0])), (archive, older))
         return page
-
-    def forget(self, thread_id: str) -> None:
-        with self._lock:
-            for key in [key for key in self._cursors if key[0] == thread_id]:
-                del self._cursors[key]
 
 
 def _newest_first(items: list[Item], archive: Archive, missing: list[str] | None) -> Iterator[Item]:

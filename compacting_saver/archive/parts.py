@@ -17,7 +17,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from ..adapter import codec
+from ..adapter.codec import packed
+from ..adapter.serializers import plain_serializer
 from ..adapter.store import Store, address
 from ..plan.messages import Item
 from ..plan.standins import Name, checksum, name_of
@@ -185,7 +186,7 @@ class Archive:
         """Runs of `items` that each fill a part at most, or hold one larger message."""
         start = size = 0
         for i, item in enumerate(items):
-            length = len(codec.packed(item) or serialized(item))
+            length = len(packed(item) or serialized(item))
             if size and size + length > PART_BYTES:
                 yield range(start, i)
                 start, size = i, 0
@@ -194,7 +195,7 @@ class Archive:
             yield range(start, len(items))
 
     def save(self, parts: Sequence[Part]) -> None:
-        serde = codec.plain_serializer(self.store.saver)
+        serde = plain_serializer(self.store.saver)
         for part in parts:
             value = {**vars(part), "format": FORMAT, "count": len(part.messages)}
             del value["summary"], value["revised"]
@@ -246,7 +247,7 @@ class Archive:
             if None in stored:
                 raise ArchiveError(f"its piece {stored.index(None)} is missing")
             data = b"".join(piece["bytes"] for piece in stored if piece)
-            serde = codec.plain_serializer(self.store.saver)
+            serde = plain_serializer(self.store.saver)
             value["messages"], value["revised"] = serde.loads_typed((pieces[0], data))
         if value.pop("count") != len(value["messages"]) or value["key"] != key:
             raise ArchiveError("it is damaged")

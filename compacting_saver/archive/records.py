@@ -18,13 +18,13 @@ from ..adapter.channels import SNAPSHOT_NOW, Channel, Slot, as_snapshot, delta_c
 from ..adapter.names import DEEPAGENTS_EVENT, DELTA_COUNTERS, PREVIOUS, ROOT, TASKS
 from ..adapter.store import Store
 from ..plan.fold import Fold
-from ..plan.messages import Item, field, mark_of
-from ..plan.standins import checksum
+from ..plan.messages import Item, as_message, mark_of, role_of
 from .folds import Clue
-from .parts import FORMAT, READABLE_FORMATS
+from .parts import FORMAT, READABLE_FORMATS, fingerprint
 
 CHANNEL = "__compacting_saver__"
 Record = dict[str, Any]
+_CHECKED = ("name", "content", "tool_calls", "invalid_tool_calls", "artifact", "additional_kwargs")
 
 
 class Outline(NamedTuple):
@@ -171,9 +171,15 @@ class Head:
 
 
 def check_of(items: Sequence[Item]) -> str:
-    """Lets a reader without the graph's reducer tell whether merging by id gives the same list."""
-    extras = ("artifact", "additional_kwargs")
-    return checksum([(mark_of(item), *(field(item, name) or None for name in extras)) for item in items], length=16)
+    """Lets a reader without the graph's reducer tell whether merging by id gives the same list.
+
+    Ids are left out, since a message that was written without one gets another at each replay.
+    """
+    return fingerprint([[role_of(m), *map(vars(m).get, _CHECKED)] for m in map(as_message, items)])[:16]
+
+
+def check_record(channel: str, check: str) -> Record:
+    return {"channel": channel, "check": check}
 
 
 def outline_record(channel: str, outline: Outline) -> Record:

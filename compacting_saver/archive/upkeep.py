@@ -1,6 +1,5 @@
 """Work on a thread as a whole: storing a checkpoint again, copying the thread, and dropping what nothing refers to."""
 
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
@@ -11,11 +10,9 @@ from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
 from ..adapter.channels import delta_counters, is_finished
 from ..adapter.names import DELTA_COUNTERS, is_a
 from ..adapter.store import Store, address
-from ..plan.standins import CHAIN_KEY
+from ..plan.standins import keys_in
 from .parts import LOG, Archive, is_private, key_of, serialized, value_of
 from .records import CHANNEL, Record, applied, served
-
-_KEY = re.compile(rf"({CHAIN_KEY})|\[ref ([0-9a-f]{{16}})\.|compacted-([0-9a-f]{{16}})-".encode())
 
 
 def overwrite(store: Store, saved: CheckpointTuple, name: str, record: Record) -> None:
@@ -98,7 +95,7 @@ def _reachable(
     texts = [serialized([saved.checkpoint["channel_values"], saved.pending_writes]) for saved in checkpoints]
     seen: set[str] = set()
     while texts:
-        for key in {b"".join(found).decode() for found in _KEY.findall(texts.pop())} - seen:
+        for key in keys_in(texts.pop()) - seen:
             seen.add(key)
             if (saved := get(key)) and (value := value_of(saved)):
                 pieces = [*filter(None, (get(f"{key}.{i}") for i in range(value.get("pieces", [None, 0])[1])))]

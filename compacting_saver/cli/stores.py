@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from ..adapter.codec import keeping_unknown_types, strict_serializer
+from ..adapter.serializers import keeping_unknown_types, strict_serializer
 from ..extras import require
 from .terminal import UserError
 

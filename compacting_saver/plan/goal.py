@@ -38,7 +38,7 @@ class Goal:
         ceiling = max(1, int(WINDOW_SHARE * window))
         # A list far below the window that the error stated was not its cause, and says nothing of how long one may be.
         is_cause = learn and failed >= max(LOWEST_TO_LEARN_FROM, (stated or 0) // 2)
-        trigger = Trigger((*self.trigger.clauses, Size(tokens=ceiling)))
+        trigger = self.trigger.lowered(ceiling)
         goal = replace(self, trigger=trigger, keep=None, unanswered=0, ceiling=ceiling if is_cause else self.ceiling)
         if window < failed:
             return goal

@@ -47,13 +47,9 @@ class Trigger:
             min((clause.tokens for clause in self.clauses if clause.tokens), default=0),
         )
 
-    @property
-    def counts_tokens(self) -> bool:
-        return bool(self.tightest.tokens)
-
     def lowered(self, tokens: int) -> "Trigger":
-        """Also fire at `tokens`, unless that is 0. No trigger still means never."""
-        return Trigger((*self.clauses, Size(tokens=tokens))) if tokens and self.clauses else self
+        """Also fire at `tokens`."""
+        return Trigger((*self.clauses, Size(tokens=max(1, tokens))))
 
 
 @dataclass(frozen=True)
@@ -70,9 +66,6 @@ class Limits:
         window = int(context_window) if context_window else None
         parsed = _parse_trigger(trigger, window)
         return cls(parsed, _parse_keep(keep, parsed, window), window)
-
-    def fills_window(self, tokens: int) -> bool:
-        return bool(self.window and self.trigger.clauses and tokens >= FULL_WINDOW * self.window)
 
     def trigger_beside(self, overhead: int, system: int) -> Trigger:
         """The trigger, raised where what every request carries would leave the conversation less than half of it."""

@@ -164,6 +164,13 @@ def _is_image_url(item: Item, content: str) -> bool:
     return content.startswith("data:image/") and is_screenshot(item)
 
 
+def plain_text_of(item: Item) -> str | None:
+    """The text of a message that has nothing else, as most have. None for any other."""
+    fields = fields_of(item)
+    has_more = fields.get("tool_calls") or fields.get("invalid_tool_calls") or fields.get("additional_kwargs")
+    return text if type(text := fields.get("content")) is str and not has_more else None
+
+
 def full_text_of(item: Item) -> str:
     """What a message says, followed by its tool calls."""
     text, calls = text_of(item), calls_of(item)
@@ -273,7 +280,10 @@ def message_like(items: Sequence[Item], role: Literal["user", "assistant"], text
 
 
 def leading_systems(items: Sequence[Item]) -> int:
-    return next((i for i, item in enumerate(items) if role_of(item) != "system"), len(items))
+    count = 0
+    while count < len(items) and role_of(items[count]) == "system":
+        count += 1
+    return count
 
 
 def speakers(items: Sequence[Item]) -> list[tuple[Role, str]]:

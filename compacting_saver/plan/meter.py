@@ -1,7 +1,7 @@
 """What a request weighs: each message's share, and the overhead beside them, as the replies' usage shows."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .messages import Item, blocks_of, field, fields_of, id_of, unwrapped
@@ -34,7 +34,11 @@ class Counts:
 
     def keep_only(self, items: Sequence[Item]) -> None:
         if len(self.sizes) > min(_MOST_COUNTS, 2 * len(items) + 64):
-            self.sizes = {key: size for key in map(_key, items) if (size := self.sizes.get(key)) is not None}
+            self.sizes = {
+                key: size
+                for key in map(_key, items, map(fields_of, items))
+                if (size := self.sizes.get(key)) is not None
+            }
 
 
 class Meter:
@@ -63,7 +67,8 @@ class Meter:
         if len(items) < len(self._items) or not all(map(operator.is_, self._items, items)):
             self._start_over()
         for item in items[len(self._items) :]:
-            size, fields = self.size_of(item), fields_of(item)
+            fields = fields_of(item)
+            size = self._counts.sizes.get(_key(item, fields)) or self.size_of(item)
             if fields.get("usage_metadata") and (usage := usage_of(item)):
                 self._read(usage)
             content = fields.get("content")
@@ -74,7 +79,7 @@ class Meter:
             self.listed += size
 
     def size_of(self, item: Item) -> int:
-        key, counts = _key(item), self._counts
+        key, counts = _key(item, fields_of(item)), self._counts
         if (size := counts.sizes.get(key)) is None:
             if not counts.counter.local:
                 self._before_counting()
@@ -88,7 +93,7 @@ class Meter:
             share = (excess - self._excess) // len(opaque)
             for i in opaque:
                 self.sizes[i] += share
-                self._counts.sizes[_key(self._items[i])] = self.sizes[i]
+                self._counts.sizes[_key(self._items[i], fields_of(self._items[i]))] = self.sizes[i]
             self.listed += share * len(opaque)
             excess -= share * len(opaque)
         carried = self._counts.overhead_after(usage)
@@ -115,9 +120,8 @@ def usage_of(item: Item) -> Usage | None:
     return id_of(item), usage["input_tokens"]
 
 
-def _key(item: Item) -> int:
+def _key(item: Item, fields: Mapping[str, Any]) -> int:
     """Changes whenever the count may, and is far cheaper to find. Media is never read."""
-    fields = fields_of(item)
     content, calls = fields.get("content") if fields else str(item), fields.get("tool_calls")
     if type(content) is not str:
         blocks = map(unwrapped, content) if isinstance(content, list) else [content]

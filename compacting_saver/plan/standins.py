@@ -14,19 +14,33 @@ from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from .messages import Item, changed, content_of, field, id_of, mark_of, message_like, role_of, unwrapped
+from .messages import (
+    Item,
+    changed,
+    content_of,
+    field,
+    id_of,
+    leading_systems,
+    mark_of,
+    message_like,
+    role_of,
+    unwrapped,
+)
 from .providers import shortened, text_key
 
 ID_PREFIX = "compacted-"
-CHAIN_KEY = r"[0-9a-f]{8}-\d{1,9}-[0-9a-f]{16}"
-REFERENCE = re.compile(r"(?P<key>[0-9a-f]{16})\.(?P<index>\d{1,6})")
+_CHAIN_KEY = r"[0-9a-f]{8}-\d{1,9}-[0-9a-f]{16}"
+_LONE_KEY = r"[0-9a-f]{16}"
+"""Of a part that holds the originals of placeholders, and is in no chain."""
+REFERENCE = re.compile(rf"(?P<key>{_LONE_KEY})\.(?P<index>\d{{1,6}})")
 _NAME = (
-    rf"(?P<key>{CHAIN_KEY}|[0-9a-f]{{16}})-(?P<seal>[0-9a-f]{{4}})(?P<draft>-draft)?"
+    rf"(?P<key>{_CHAIN_KEY}|{_LONE_KEY})-(?P<seal>[0-9a-f]{{4}})(?P<draft>-draft)?"
     r"(?:-max(?P<ceiling>\d{1,9})(?:of(?P<window>\d{1,9}))?)?(?:-note(?P<note>\w{1,16}))?"
 )
 _NAME_IN_ID = re.compile(ID_PREFIX + _NAME)
 _NAME_IN_TEXT = re.compile(rf"\n\[archive {_NAME}\]\Z")
 _REFERENCE_IN_TEXT = re.compile(rf" \[ref {REFERENCE.pattern}\.(?P<check>[0-9a-f]{{6}})\]\Z")
+_KEY_IN_BYTES = re.compile(rf"({_CHAIN_KEY})|\[ref ({_LONE_KEY})\.|{ID_PREFIX}({_LONE_KEY})-".encode())
 _LONGEST_SUFFIX = 120
 
 ACKNOWLEDGEMENT = "Understood."
@@ -84,10 +98,18 @@ def _name(found: re.Match[str] | None) -> Name | None:
     return Name(found["key"], found["seal"], bool(found["draft"]), *limits, found["note"] or "")
 
 
-def origin_of(item: Item) -> str:
+def origin_of(items: Sequence[Item]) -> str:
     """Identifies a conversation by its first message, whether that is still in the list or summarized."""
-    name = name_of(item)
-    return name.origin if name and not name.note else checksum(id_of(item) or mark_of(item))
+    lead = leading_systems(items)
+    if lead == len(items):
+        return ""
+    name = name_of(items[lead])
+    return name.origin if name and not name.note else checksum(id_of(items[lead]) or mark_of(items[lead]))
+
+
+def keys_in(data: bytes) -> set[str]:
+    """Of the archive parts that any stand-in names, in serialized values of any kind."""
+    return {b"".join(found).decode() for found in _KEY_IN_BYTES.findall(data)}
 
 
 def takes_id(items: Sequence[Item]) -> bool:

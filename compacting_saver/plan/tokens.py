@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
-from .messages import Item, as_message, full_text_of, text_of, unsaid
+from .messages import Item, as_message, full_text_of, plain_text_of, text_of, unsaid
 
 MESSAGE_TOKENS = 4
 """The role and delimiters around each message."""
@@ -76,6 +76,8 @@ class TokenCounter:
     def message(self, item: Item) -> int:
         if self.whole:
             return self.whole(item)
+        if (text := plain_text_of(item)) is not None:
+            return MESSAGE_TOKENS + self.text(text)
         hidden, media = unsaid(item)
         return MESSAGE_TOKENS + self.text(hidden + full_text_of(item)) + media * MEDIA_TOKENS
 

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cachetools import LRUCache
-
 from ..archive.history import is_note, is_tidy, original, summary_of, whole_history
 from ..archive.parts import Archive, Part
-from ..plan.messages import Item, field, full_text_of, id_of, is_same, leading_systems, role_of
+from ..caches import ThreadCache
+from ..plan.messages import Item, field, full_text_of, id_of, is_same, role_of
 from ..plan.standins import origin_of
 from ..plan.words import folded
 from .index import Index
@@ -106,10 +105,7 @@ class Searcher:
     """Keeps the indexes of the threads that were searched last, within `CACHE_BYTES`."""
 
     def __init__(self) -> None:
-        self._indexes: LRUCache[tuple[str, str], _ThreadIndex] = LRUCache(
-            CACHE_BYTES, lambda each: min(each.index.size, CACHE_BYTES)
-        )
-        self._lock = threading.Lock()
+        self.cache = ThreadCache[_ThreadIndex](CACHE_BYTES, lambda each: min(each.index.size, CACHE_BYTES))
 
     def search(self, items: Sequence[Item], archive: Archive, query: str, limit: int, by_handle: bool = False) -> Found:
         """With `by_handle`, a query that is a message's handle finds that message alone."""
@@ -142,16 +138,8 @@ class Searcher:
 
     @contextlib.contextmanager
     def _index_of(self, items: Sequence[Item], archive: Archive) -> Iterator[_ThreadIndex]:
-        lead = leading_systems(items)
-        key = (archive.thread_id, origin_of(items[lead]) if lead < len(items) else "")
-        with self._lock:
-            index = self._indexes.get(key) or _ThreadIndex()
+        origin = origin_of(items)
+        index = self.cache.get(archive.thread_id, origin) or _ThreadIndex()
         with index.lock:
             yield index
-        with self._lock:
-            self._indexes[key] = index
-
-    def forget(self, thread_id: str) -> None:
-        with self._lock:
-            for key in [key for key in self._indexes if key[0] == thread_id]:
-                del self._indexes[key]
+        self.cache.put(archive.thread_id, origin, index)

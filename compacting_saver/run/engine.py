@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -67,7 +68,7 @@ class Engine:
     """The one that stores, under any other `CompactingSaver`."""
     shared: Shared
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Under which a run's saves and tasks have the run in their config."""
         return f"{PRIVATE_KEY}compacting_saver:{self.settings.channel}"
@@ -90,9 +91,8 @@ class Engine:
 
     def forget(self, thread_id: str) -> None:
         """Drop the copies of a thread's text that are kept for speed."""
-        self.shared.pager.forget(thread_id)
-        self.shared.searcher.forget(thread_id)
-        self.shared.encoder.forget(thread_id)
+        for keeper in (self.shared.pager, self.shared.searcher, self.shared.encoder):
+            keeper.cache.forget(thread_id)
 
     def delete(self, thread_id: str) -> None:
         """Before the thread is deleted: stop its jobs, and let one finish the writes that it has begun."""

@@ -5,9 +5,8 @@ from dataclasses import replace
 from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.base import CheckpointTuple
 
-from ..adapter.channels import find_slot, is_per_call, live_list, written_to
+from ..adapter.channels import find_slot, is_per_call, live_list, pending_lists, written_to
 from ..adapter.loop import Caller, live_channels
-from ..adapter.names import TASKS
 from ..archive.folds import Clue
 from ..archive.records import Head, Outline, Served, applied, served
 from ..plan.messages import Item, id_of
@@ -35,20 +34,12 @@ def load(scope: Scope, caller: Caller, stored: CheckpointTuple | None) -> Checkp
 def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -> tuple[Served, View | None]:
     """Usually the short list. The originals, where the state keeps them or a write is about to name one."""
     name, state = scope.settings.channel, scope.state
-    slot = find_slot(found.saved.checkpoint, name)
-    if slot is None:
-        return found, None
-    written = [item for update in caller.incoming or () for item in written_to(name, update)]
-    pending = [written_to(name, write[2]) for write in found.saved.pending_writes or () if write[1] == slot.channel]
-    pending += [
-        written_to(name, getattr(send, "arg", None))
-        for send in found.saved.checkpoint["channel_values"].get(TASKS) or ()
-    ]
-    # Some savers return writes that were applied long ago, and those are of new messages only.
-    suspect = [items for items in pending if len(items) > 2 or any(isinstance(m, RemoveMessage) for m in items)]
+    written = [item for update in caller.incoming for item in written_to(name, update)] if caller.incoming else []
+    suspect = _suspect_writes(found.saved, name)
     wants_all = (scope.settings.full_state and not is_per_call(scope.namespace)) or (is_unjoined and state.resends > 1)
     is_needed = wants_all or suspect or any(map(id_of, written))
-    if not (is_needed or is_unjoined):
+    slot = find_slot(found.saved.checkpoint, name) if is_needed or is_unjoined else None
+    if slot is None:
         return found, None
     # To read a delta channel costs a replay, and a state that has kept the originals so far has nothing to unfold.
     is_cheap = slot.items is not None or (is_needed and not (wants_all and found.outline))
@@ -70,6 +61,13 @@ def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -
     if not is_changed:
         return found, None
     return replace(found, saved=applied(found.saved, head.record(scope.store, name, list(view.items)))), view
+
+
+def _suspect_writes(saved: CheckpointTuple, name: str) -> list[list[Item]]:
+    """The writes and `Send`s that wait at a checkpoint, and may name a message that has been archived since."""
+    # Some savers return writes that were applied long ago, and those are of new messages only.
+    lists = pending_lists(saved, name)
+    return [items for items in lists if len(items) > 2 or any(isinstance(m, RemoveMessage) for m in items)]
 
 
 def _naming_old_ones(writes: list[list[Item]], items: list[Item]) -> list[Item]:

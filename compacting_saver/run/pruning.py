@@ -46,6 +46,8 @@ def _is_safe_to_prune(scope: Scope) -> bool:
 
 def prune_as_it_goes(scope: Scope, view: View, loaded: Name | None, steps: Sequence[int] | None) -> None:
     """For `time_travel=False`, after a run that took these `steps` and began under the summary `loaded`."""
+    if scope.settings.time_travel or scope.namespace:
+        return
     summary = view.summary
     # Parts lose their use only when the list is cleared, or an archived message is edited.
     sweep = bool(loaded and not (summary and view.archive.descends(summary.name, loaded)))

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ..adapter.channels import ends_run, is_finished, is_per_call, written_to
-from ..adapter.names import START, TASKS
+from ..adapter.channels import ends_run, is_finished, is_per_call, pending_lists, written_to
+from ..adapter.names import START
 from ..archive.folds import Clue, Sections
 from ..archive.history import summaries, whole_history
 from ..archive.records import Head
@@ -13,8 +13,9 @@ from ..plan.messages import Item, id_of, is_same
 from ..plan.providers import claude_thinking, unbound
 from ..reports import Compaction, Status, logger
 from .engine import Scope
+from .gauge import Gauge
 from .rest import Stop, commit, settle, view_of
-from .shorten import ATTEMPTS, Gauge, Occasion, goal_for, shorten, snapshot_of
+from .shorten import ATTEMPTS, Occasion, goal_for, shorten, snapshot_of
 from .threads import Loaded
 from .view import View
 
@@ -133,10 +134,8 @@ def _erase_from(scope: Scope, ids: set[str]) -> list[str]:
 
 
 def _refuse_if_pending(scope: Scope, head: Head, ids: set[str]) -> None:
-    name, values = scope.settings.channel, head.saved.checkpoint["channel_values"]
-    writes = [write[2] for write in head.saved.pending_writes or () if write[1] == head.slot.channel]
-    carried = [values.get(START), *writes, *(getattr(send, "arg", None) for send in values.get(TASKS) or ())]
-    pending = [item for each in carried for item in written_to(name, each)]
+    name, given = scope.settings.channel, head.saved.checkpoint["channel_values"].get(START)
+    pending = [item for items in (written_to(name, given), *pending_lists(head.saved, name)) for item in items]
     if not is_finished(head.saved.checkpoint) and not ids.isdisjoint(map(id_of, pending)):
         raise RuntimeError(
             f"a task that waits in thread {scope.thread.id!r} holds these messages; finish its run first"

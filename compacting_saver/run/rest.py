@@ -8,11 +8,12 @@ from ..adapter.channels import ends_run, is_at_rest, map_lists
 from ..adapter.names import TASKS
 from ..archive.folds import can_take_effect
 from ..archive.parts import is_private
-from ..archive.records import Head, Outline, check_of, outline_record, write_record
+from ..archive.records import Head, Outline, check_of, check_record, outline_record, write_record
 from ..plan.messages import is_same
 from .engine import Scope
+from .gauge import Gauge, is_due
 from .job import Step
-from .shorten import ATTEMPTS, Gauge, Occasion, owes_summary, shorten
+from .shorten import ATTEMPTS, Occasion, shorten
 from .threads import Loaded
 from .view import View
 
@@ -75,18 +76,17 @@ def settle(
 def settle_unasked(scope: Scope, view: View, occasion: Occasion, is_stale: bool, stop: Stop) -> None:
     """When a run has stopped with `view`. `is_stale` says that the stored list is not the view, whatever its size."""
     gauge = Gauge.of(view)
-    is_due = gauge.load >= 1 or owes_summary(view)
+    needs_more = is_due(view, gauge)
     if not scope.settings.background:
-        if is_due or is_stale or occasion.overflow:
+        if needs_more or is_stale or occasion.overflow:
             settle(scope, occasion, stop)
         return
     if is_stale or occasion.overflow or (gauge.is_at_bound and can_take_effect(view.short)):
         settled = settle(scope, occasion, stop, may_go_on=True)
-        is_due = settled is not None and (Gauge.of(settled).load >= 1 or owes_summary(settled))
-    job = scope.thread.job(view.origin)
-    if is_due or job.is_planning:
+        needs_more = settled is not None and is_due(settled, Gauge.of(settled))
+    if needs_more or view.job.is_planning:
         later = partial(settle, scope, occasion._replace(reason="trigger", overflow=None), stop._replace(view=None))
-        scope.in_background(job, later, queue=True)
+        scope.in_background(view.job, later, queue=True)
 
 
 def can_rebuild(scope: Scope, head: Head) -> bool:
@@ -103,12 +103,12 @@ def commit(
 ) -> bool:
     """Store the view on `head`, and `sends` with their copies of it. False if the head has moved on."""
     settings, store = scope.settings, scope.store
-    items, records = view.items if settings.full_state else view.short, []
+    items, records = view.stored, []
     if len(items) != len(head.items) or not all(map(is_same, items, head.items)):
         sends = map_lists(sends, settings.channel, view.fold.applied) if sends and not settings.full_state else None
         records.append(head.record(store, settings.channel, items, sends) | {"erases": erases})
     elif head.slot.is_delta and head.slot.items is None and (check := check_of(items)) not in head.served.checks:
-        records.append({"channel": head.slot.channel, "check": check})
+        records.append(check_record(head.slot.channel, check))
     if settings.full_state and view.fold.before and (view.steps or not head.served.outline):
         records.append(outline_record(head.slot.channel, Outline.of(view.fold)))
     if not records:

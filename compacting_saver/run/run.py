@@ -18,18 +18,19 @@ from ..adapter.channels import (
 from ..adapter.loop import Loop
 from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS, TASKS
 from ..archive.folds import Clue
-from ..archive.history import summary_of, unfolding
-from ..archive.records import Outline, Served, check_of, outline_record, write_record
+from ..archive.records import Outline, Served, check_of, check_record, outline_record, write_record
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.messages import Item, id_of
 from ..recall.auto import Recaller
-from ..reports import as_dict
+from ..reports import as_event
 from .engine import Engine, Scope
+from .gauge import Gauge, is_due
 from .job import Step
 from .pruning import prune_as_it_goes
 from .rest import Stop, settle_unasked
 from .saves import InUse, Saves
-from .shorten import Gauge, Occasion, overflow_in, shorten
+from .shorten import Occasion, after_failure, shorten
+from .subgraphs import handed_up
 from .threads import Loaded
 from .timing import Input, Pace
 from .unjoined import warn_of_channel
@@ -93,9 +94,7 @@ class Run:
     def _follow(self) -> None:
         view, is_first = self.view, not self.view.items
         live, self._reordered = live_list(self._loop.channels, self._name), NO_FOLD
-        at, length = self.scope.state.tidy
-        is_as_left = self._loaded and not self._loaded.is_replaced and self._loaded.saved.checkpoint["id"] == at
-        if view.follow(live, length if is_as_left and len(live) == length else 0):
+        if view.follow(live):
             self._reordered = Fold(list(live), list(view.items), [None] * len(view.items))
             self._replace_list()
         if is_first and view.items and (loaded := self._loaded):
@@ -122,11 +121,12 @@ class Run:
             return
         self._input.has_come(view.items)
         gauge = Gauge.of(view)
-        due = self._pace.due(gauge.load, self.scope.thread.job(view.origin).seconds) if view.steps else 1.0
-        # What no model has answered stays as it is, since a node may yet redact it, until the window has no room.
-        is_forced = gauge.fills_window and not loop.may_redact
-        unanswered = 0 if is_forced or gauge.load < due else self._input.unanswered(view.items, loop.calls_model)
-        shorten(view, Occasion(running=True, unanswered=unanswered), may_go_on=True, due=due)
+        due = self._pace.due(gauge.load, view.job.seconds) if view.steps else 1.0
+        if is_due(view, gauge, due) or self.scope.thread.has_jobs:
+            # What no model has answered stays as it is, since a node may yet redact it, until the window has no room.
+            is_forced = gauge.fills_window and not loop.may_redact
+            unanswered = 0 if is_forced else self._input.unanswered(view.items, loop.calls_model)
+            shorten(view, Occasion(running=True, unanswered=unanswered), may_go_on=True, due=due)
         if self.scope.settings.auto_recall:
             self._recalled = self._recaller.fold_of(view.items, view.fold, view.short, view.archive)
 
@@ -142,14 +142,15 @@ class Run:
             self.saves.use(InUse(loop.checkpoint_id, view.fold, len(view.steps)))
         is_changed = view.fold.before or self._recalled.before or self._reordered.before
         loop.intercept(self.scope.engine.key, self, self._read if is_changed else None, self._write)
-        self._announce()
+        if view.reports:
+            self._announce()
 
     def _announce(self) -> None:
         root = self
         while root.parent:
             root = root.parent
         while self.view.reports:
-            root._loop.announce({"type": "compaction", **as_dict(self.view.reports.pop(0))}, self._loop)
+            root._loop.announce(as_event(self.view.reports.pop(0)), self._loop)
 
     def _read(self, state: Any, is_subgraph: bool) -> Any:
         """A subgraph recalls for itself, so that no passage gets into its state."""
@@ -215,8 +216,7 @@ class Run:
                 self._settle(error)
         scope.thread.runs.discard(self)
         if not scope.namespace:
-            scope.thread.counts.keep_only(self.view.short)
-            scope.thread.end_turn()
+            scope.thread.end_turn(self.view.short)
         self.is_joined = False
 
     def _settle(self, error: Exception | None) -> None:
@@ -234,31 +234,19 @@ class Run:
             warn_of_channel(scope, {name: c.get() for name, c in loop.channels.items() if c.is_available()})
         else:
             self._store_view(self._occasion(error, is_finished))
-        if not (scope.settings.time_travel or scope.namespace):
-            first = self._first_summary
-            prune_as_it_goes(scope, view, first and first.name, range(self._first_step, loop.step))
+        first = self._first_summary
+        prune_as_it_goes(scope, view, first and first.name, range(self._first_step, loop.step))
 
     def _hand_up(self, is_finished: bool) -> None:
         """Tell the parent how this graph's list was shortened, so that it can undo that in what it is handed."""
-        parent, view, steps = self.parent, self.view, [*self.view.inherited, *self.view.steps]
-        if parent is None or self._has_handed_up:
+        if self.parent is None or self._has_handed_up:
             return
-        own, their = summary_of(view.items, view.archive), parent.view.summary
-        # While this graph was suspended, its list and the parent's may each have been compacted.
-        if is_finished and parent.view.origin == view.origin and (own and own.name) != (their and their.name):
-            self.scope.store.will_block()
-            handed, stored = view.items, summary_of(parent.view.items, view.archive)
-            if own and not (stored and view.archive.descends(stored.name, own.name)):
-                earlier = [(their, parent.view.short), (stored, parent.view.items)]
-                like = next((items for s, items in earlier if s and view.archive.descends(own.name, s.name)), [])
-                steps.insert(0, Step.saved(unfolding(view.items, view.archive, like)))
-                handed = steps[0].fold.before
-            with self.scope.thread.writing:
-                if parent.view.unfold_for(handed):
-                    parent._replace_list()
+        steps, has_unfolded = handed_up(self.view, self.parent.view, is_finished)
         self._has_handed_up = True
+        if has_unfolded:
+            self.parent._replace_list()
         if steps:
-            parent._from_subgraphs.append(steps)
+            self.parent._from_subgraphs.append(steps)
 
     def _occasion(self, error: Exception | None, is_finished: bool) -> Occasion:
         view = self.view
@@ -269,8 +257,8 @@ class Run:
             failed_before = bool(self._loaded and any(w[1] == ERROR for w in self._loaded.saved.pending_writes or ()))
             if self.parent:
                 self.parent._failed_tokens = tokens
-            if overflow := overflow_in(self.scope, error, tokens, failed_before):
-                return Occasion("overflow", overflow=overflow)
+            if occasion := after_failure(self.scope, error, tokens, failed_before):
+                return occasion
         if is_finished or Gauge.of(view).load < 1:
             return Occasion()
         self._input.has_come(view.items)
@@ -283,15 +271,11 @@ class Run:
         outline = Outline.of(view.fold) if scope.settings.full_state and view.fold.before else None
         if not scope.settings.full_state:
             is_stale |= self.saves.last_fold is not view.fold
-        if self._loop.is_finished and not (is_stale or scope.settings.full_state):
-            scope.state.tidy = self.saves.last_id, len(view.short)
-        records = [outline_record(channel, outline)] if outline else []
-        if is_delta(self._loop.channels[channel]) and not is_stale:
-            records.append(
-                {"channel": channel, "check": check_of(view.items if scope.settings.full_state else view.short)}
-            )
-        for record in records if self.saves.last_id and not scope.thread.is_deleted else ():
-            write_record(scope.store, scope.at(self.saves.last_id), record, view.overhead)
+        if self.saves.last_id and not scope.thread.is_deleted:
+            if outline:
+                write_record(scope.store, scope.at(self.saves.last_id), outline_record(channel, outline), view.overhead)
+            if is_delta(self._loop.channels[channel]) and not is_stale:
+                write_record(scope.store, scope.at(self.saves.last_id), check_record(channel, check_of(view.stored)))
         summary = view.summary or self._first_summary
         # A run that saved nothing may have an update in its channel that is still only a pending write.
         has_saved = not self._loaded or self.saves.last_id != self._loaded.saved.checkpoint["id"]

@@ -24,6 +24,7 @@ class Saves:
     def __init__(self, scope: Scope, fold: Fold, loaded_id: str) -> None:
         self._scope, self._name = scope, scope.settings.channel
         self._in_use = deque([InUse("", fold, 0)], maxlen=32)
+        self._stores_view = fold is not NO_FOLD and not scope.settings.full_state
         self.last_id = loaded_id
         self.last_fold = NO_FOLD
         """What the list was last stored with."""
@@ -35,11 +36,12 @@ class Saves:
 
     def use(self, in_use: InUse) -> None:
         self._in_use.append(in_use)
+        self._stores_view = not self._scope.settings.full_state
 
     def checkpoint(self, checkpoint: Checkpoint, new_versions: ChannelVersions) -> Checkpoint:
-        self.last_id = checkpoint["id"]
-        self.last_sends, slot = checkpoint["channel_values"].get(TASKS), find_slot(checkpoint, self._name)
-        if not slot or slot.items is None or slot.channel == PREVIOUS or self._scope.settings.full_state:
+        self.last_id, self.last_sends = checkpoint["id"], checkpoint["channel_values"].get(TASKS)
+        slot = find_slot(checkpoint, self._name) if self._stores_view else None
+        if not slot or slot.items is None or slot.channel == PREVIOUS:
             return checkpoint
         in_use = [each.fold for each in list(self._in_use) if each.since < checkpoint["id"]]
         fold = (in_use[-1] if in_use else NO_FOLD) if slot.channel in new_versions else self.last_fold
@@ -55,7 +57,7 @@ class Saves:
     def writes(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
         """A `Send` may carry the whole list."""
         fold = self.in_use.fold
-        if not fold.before or self._scope.settings.full_state:
+        if not (self._stores_view and fold.before):
             return writes
         return [
             (name, map_lists(value, self._name, fold.applied) if name == TASKS else value) for name, value in writes

@@ -39,8 +39,6 @@ class Namespace:
     stored_versions: dict[str, Any] = field(default_factory=dict)
     suspected_size: int = 0
     """Of the last request that the model refused without saying that it was too large."""
-    tidy: tuple[str, int] = ("", 0)
-    """The checkpoint at which a run last finished, and its list's length. The next run need not check those again."""
 
     # For `update_state`, and for runs that could not be joined.
     loaded: Loaded = field(default_factory=Loaded)
@@ -72,16 +70,20 @@ class Thread:
         return self._jobs.get(origin) or self._jobs.setdefault(origin, Job())
 
     @property
-    def has_plans(self) -> bool:
-        return any(job.ready for job in list(self._jobs.values()))
+    def has_jobs(self) -> bool:
+        """Any that is planning, or has a plan ready. Most steps ask no more than this."""
+        return bool(self._jobs) and any(job.ready or job.is_planning for job in list(self._jobs.values()))
 
-    def end_turn(self) -> None:
+    def end_turn(self, short: Sequence[Item]) -> None:
+        """`short` is the list that the next turn will begin with."""
         self.turns += 1
+        self.counts.keep_only(short)
         for name in [*filter(is_per_call, list(self._namespaces))]:
             self._namespaces.pop(name, None)
-        self.drop_used_plans()
-        for origin in [origin for origin, job in list(self._jobs.items()) if not job.is_planning][:-_MOST_JOBS]:
-            self._jobs.pop(origin, None)
+        if self._jobs:
+            self.drop_used_plans()
+            for origin in [origin for origin, job in list(self._jobs.items()) if not job.is_planning][:-_MOST_JOBS]:
+                self._jobs.pop(origin, None)
 
     def drop_used_plans(self) -> None:
         for job in () if self.runs else list(self._jobs.values()):

@@ -13,9 +13,10 @@ from ..archive.history import summaries
 from ..plan.limits import BOUND
 from ..plan.messages import Item
 from .engine import Scope
+from .gauge import Gauge
 from .pruning import prune_as_it_goes
 from .rest import Stop, settle_unasked
-from .shorten import Gauge, Occasion, overflow_in
+from .shorten import Occasion, after_failure
 from .threads import Loaded
 from .view import View
 
@@ -85,21 +86,18 @@ def _at_rest(
     occasion = Occasion()
     if error:
         view.meter.follow(view.short)
-        overflow = overflow_in(scope, error, view.meter.tokens, failed_before=False)
-        occasion = Occasion("overflow", overflow=overflow) if overflow else occasion
+        occasion = after_failure(scope, error, view.meter.tokens, failed_before=False) or occasion
     is_stale = is_stale or has_come_back or bool(view.fold.before)
     settle_unasked(scope, view, occasion, is_stale, Stop(stopped_at, loaded=loaded))
-    if not (scope.settings.time_travel or scope.namespace):
-        prune_as_it_goes(scope, view, loaded.name, None)
+    prune_as_it_goes(scope, view, loaded.name, None)
     state.loaded = Loaded()
     if not (scope.namespace or scope.thread.runs):
-        scope.thread.counts.keep_only(view.short)
-        scope.thread.end_turn()
+        scope.thread.end_turn(view.short)
 
 
 def _warn_if_outgrown(scope: Scope, items: list[Item]) -> None:
     view = View(scope, saves_at_once=False)
-    view.items = view.short = items
+    view.measure_only(items)
     if not scope.state.has_node and Gauge.of(view).load > BOUND:
         message = (
             "Thread %r is only compacted between runs, which is no longer enough: the saver could not join the run, as "

@@ -8,17 +8,17 @@ from datetime import UTC, datetime
 
 from ..adapter.channels import merges_by_id
 from ..archive.folds import Clue, Sections, can_take_effect, in_effect, refit
-from ..archive.history import Summary, is_tidy, summaries, summary_of, unfolding, whole_history
+from ..archive.history import Summary, go_with, summaries, summary_of, unfolding, whole_history
 from ..archive.parts import ArchiveError, Part
 from ..archive.records import Outline
 from ..plan.fold import NO_FOLD, Fold
-from ..plan.messages import Item, id_of, leading_systems
+from ..plan.messages import Item, id_of, ids_of, leading_systems
 from ..plan.meter import Meter
 from ..plan.standins import origin_of
 from ..recall.auto import turn_under_way
 from ..reports import Compaction, as_dict
 from .engine import Scope
-from .job import Step, Unsaved
+from .job import Job, Step, Unsaved
 from .planning import newly_staged
 
 _MOST_EARLIER_FOLDS = 8
@@ -33,6 +33,11 @@ class View:
         """The list in the graph's state."""
         self.short: list[Item] = []
         self.fold = NO_FOLD
+        self.lead = 0
+        """How many system messages open the short list."""
+        self.summary: Summary | None = None
+        """The short list's."""
+        self.summary_in_state: Summary | None = None
         self.steps: list[Step] = []
         self.inherited: list[Step] = []
         """The compactions that the list had been through when it was unfolded, or loaded whole."""
@@ -43,19 +48,19 @@ class View:
         self._lost: list[Item] = []
         """The last short list that had a summary, once the list has changed too much for its fold."""
         self._clues: list[Clue] = []
-        self._summary: tuple[list[Item], Summary | None] = self.short, None
-
-    @property
-    def summary(self) -> Summary | None:
-        """It is asked for many times a step."""
-        if self._summary[0] is not self.short:
-            self._summary = self.short, summary_of(self.short, self.archive)
-        return self._summary[1]
 
     @property
     def origin(self) -> str:
-        lead = leading_systems(self.short)
-        return origin_of(self.short[lead]) if lead < len(self.short) else ""
+        return origin_of(self.short)
+
+    @property
+    def job(self) -> Job:
+        return self.scope.thread.job(self.origin)
+
+    @property
+    def stored(self) -> list[Item]:
+        """What the checkpoints hold."""
+        return self.items if self.scope.settings.full_state else self.short
 
     @property
     def staged(self) -> list[Part]:
@@ -66,32 +71,37 @@ class View:
         self.meter.follow(self.short)
         return self.meter.overhead
 
+    def measure_only(self, items: list[Item]) -> None:
+        """Take a list as it is, in order or not."""
+        self._set(items, NO_FOLD)
+
     def _set(self, items: list[Item], fold: Fold) -> None:
         short = fold.view(items)
         assert short is not None, "the fold was made of these messages"
+        in_state = summary_of(items, self.archive)
+        self.summary = in_state if short is items else summary_of(short, self.archive)
         self.items, self.fold, self.short = items, fold, short
+        self.summary_in_state, self.lead = in_state, leading_systems(short)
 
-    def follow(self, items: list[Item], checked: int = 0) -> bool:
-        """Take the list as it is now. True if it had to be put in order, so that the state should get `self.items`.
-
-        The first `checked` messages are known to be in order.
-        """
-        known = self.items
+    def follow(self, items: list[Item]) -> bool:
+        """Take the list as it is now. True if it had to be put in order, so that the state should get `self.items`."""
+        known, archive = self.items, self.archive
         if has_grown := len(items) >= len(known) and all(map(operator.is_, known, items)):
-            if len(items) == len(known):
-                return False
-            new = items[len(known) or checked :]
+            new = items[len(known) :]
         else:
-            ids = {*map(id_of, known)}
+            ids = {*ids_of(known)}
             new = [item for item in items if id_of(item) not in ids]
-        if not is_tidy(items, self.archive, new):
+        opens_alike = has_grown and self.lead < len(self.short)
+        if new and not go_with(self.summary_in_state if opens_alike else summary_of(items, archive), new, archive):
             with contextlib.suppress(ArchiveError):  # `history` names the damage. The thread still has to go on.
-                whole = whole_history(items, self.archive)
-                found = sorted(summaries(items, self.archive), key=lambda each: each.name.depth)
+                whole = whole_history(items, archive)
+                found = sorted(summaries(items, archive), key=lambda each: each.name.depth)
                 self._refold(whole)
                 self._clues += [Clue(each.item) for each in found]
                 return True
-        if has_grown:
+        if opens_alike:
+            self.items, self.short = known + new, self.short + new
+        elif has_grown:
             self._set(list(items), self.fold)
         else:
             self._refold(list(items))
@@ -109,10 +119,9 @@ class View:
 
     def unfold_for(self, written: Sequence[Item]) -> bool:
         """Bring the originals back into `self.items` if `written` has any of their ids, for the reducer to work on."""
-        own, theirs = summary_of(self.items, self.archive), summary_of(written, self.archive)
-        if not own:
+        if not (own := self.summary_in_state):
             return False
-        lineage = self.archive.lineage(own.name)
+        theirs, lineage = summary_of(written, self.archive), self.archive.lineage(own.name)
         is_earlier = bool(theirs and theirs.name != own.name and self.archive.descends(own.name, theirs.name))
         if theirs and is_earlier and not lineage.holds_any(theirs.name, written):
             return self.unfold(like=written)
@@ -130,7 +139,7 @@ class View:
 
     def become_copy_of(self, theirs: list[Item]) -> bool:
         """Where a subgraph's list is only an older copy of its parent's, take the parent's summary for it."""
-        own, their = summary_of(self.items, self.archive), summary_of(theirs, self.archive)
+        own, their = self.summary_in_state, summary_of(theirs, self.archive)
         if not (their and self.items) or (own and own.name == their.name):
             return False
         lineage = self.archive.lineage(their.name)
