@@ -19,6 +19,8 @@ from .simple import Span
 Excerpt: TypeAlias = tuple[Line, Sequence[int]]
 """Some pieces of a line, which are kept together or not at all."""
 
+_CALL_TOKENS_BESIDE = 300
+"""There are always more calls than room, and these lines go into every prompt and every checkpoint."""
 _WORD = re.compile(r"\w+")
 _SMALL_NUMBER = re.compile(r"\b\d{1,3}\b")
 
@@ -59,6 +61,7 @@ def essentials(previous: str, messages: Sequence[BaseMessage], tokens: int, coun
     choice = _Choice(lines_of(BESIDE + previous, messages, replies=False), tokens)
     choice.take(choice.plan(), 0.5)
     choice.take(choice.rules(), 0.6)
+    choice.leave_at_most(_CALL_TOKENS_BESIDE)
     choice.take(choice.calls(failed=True), 0.3)
     choice.take(choice.identified())
     choice.take(choice.calls())
@@ -98,6 +101,9 @@ class _Choice:
             self._chosen.setdefault(line, set()).update(new)
             self._order.append((line, new))
             self._said.update(identifiers(" ".join([line.label, *(line.pieces[i] for i in new)])))
+
+    def leave_at_most(self, tokens: int) -> None:
+        self._left = min(self._left, tokens)
 
     def written(self, heading: str, tokens: int, count: Callable[[str], int]) -> str:
         """By the saver's own counter the text may be too long. What was chosen last then goes first."""
