@@ -141,8 +141,8 @@ class Checkpointer(BaseCheckpointSaver[Any]):
             if is_old and scope.state.stored_versions.get(channel) != versions[channel]:
                 new = new if is_a(values[channel], "_TranscriptWrite") else {**new, channel: versions[channel]}
         checkpoint = run.saves.checkpoint(checkpoint, new) if run else checkpoint
-        items = checkpoint["channel_values"].get(name)
-        if type(items) is list and (stores := codec.packs_for(self.inner)) and (name in new or stores == "all"):
+        items: Any = checkpoint["channel_values"].get(name)
+        if codec.is_worth_packing(items, self.inner, name in new):
             ready = self._engine.shared.encoder.encoded(items, scope.thread.id, scope.namespace)
             checkpoint = {**checkpoint, "channel_values": {**checkpoint["channel_values"], name: ready}}
         return checkpoint, new

@@ -50,8 +50,8 @@ _MOST_PROVEN = 200_000
 _proven: dict[int, type[BaseMessage]] = {}
 
 
-def packs_for(saver: BaseCheckpointSaver[Any]) -> str | None:
-    """Which channels `saver` stores at a step, "all" or the "changed", if it makes the same bytes of packed lists."""
+def _stores(saver: BaseCheckpointSaver[Any]) -> str | None:
+    """As in `_SAVERS`, if `saver` and its serializer are known to make the same bytes of a packed list."""
     stores, serde = _SAVERS.get((type(saver).__module__, type(saver).__name__)), plain_serializer(saver)
     is_plain = stores and "put" not in vars(saver) and is_langgraphs_own(serde)
     return stores if is_plain and not getattr(serde, "pickle_fallback", True) and _packs_as_langgraph_does() else None
@@ -70,6 +70,12 @@ def _packs_as_langgraph_does() -> bool:
 
 
 # Saving.
+
+
+def is_worth_packing(value: Any, saver: BaseCheckpointSaver[Any], has_changed: bool) -> bool:
+    """Whether a channel's value is a list of message objects that `saver` is about to serialize."""
+    stores = _stores(saver) if type(value) is list and value and type(value[0]) in _KINDS else None
+    return stores == "all" or (stores == "changed" and has_changed)
 
 
 def packed(item: Any) -> bytes | None:
@@ -126,7 +132,7 @@ def _fields_of_all(items: list[Any]) -> bytes:
 
 def reader(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
     """`saver`, or a copy of it, as `with_allowlist` makes one, that loads messages faster."""
-    return changed_copy(saver, serde=with_hook(saver.serde, _decoded)) if packs_for(saver) else saver
+    return changed_copy(saver, serde=with_hook(saver.serde, _decoded)) if _stores(saver) else saver
 
 
 def _decoded(usual: Hook, code: int, data: bytes) -> Any:

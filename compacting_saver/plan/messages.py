@@ -66,10 +66,13 @@ def id_of(item: Item) -> str | None:
     return str(found) if found else None
 
 
+def field_of_each(items: Iterable[Item], name: str) -> list[Any]:
+    """As `field`, without two calls for each message, for the lists that are gone through at every turn."""
+    return [(item if isinstance(item, dict) else getattr(item, "__dict__", _NO_FIELDS)).get(name) for item in items]
+
+
 def ids_of(items: Iterable[Item]) -> list[str | None]:
-    """As `id_of`, without two calls for each message, for the lists that are gone through at every turn."""
-    found = [(item if isinstance(item, dict) else getattr(item, "__dict__", _NO_FIELDS)).get("id") for item in items]
-    return [str(identity) if identity else None for identity in found]
+    return [str(identity) if identity else None for identity in field_of_each(items, "id")]
 
 
 def content_of(item: Item) -> Any:

@@ -1,10 +1,10 @@
 """What a request weighs: each message's share, and the overhead beside them, as the replies' usage shows."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from .messages import Item, blocks_of, field, fields_of, id_of, unwrapped
+from .messages import Item, blocks_of, field, field_of_each, fields_of, id_of, unwrapped
 from .standins import name_of, reference_of
 from .tokens import TokenCounter
 
@@ -34,11 +34,17 @@ class Counts:
 
     def keep_only(self, items: Sequence[Item]) -> None:
         if len(self.sizes) > min(_MOST_COUNTS, 2 * len(items) + 64):
-            self.sizes = {
-                key: size
-                for key in map(_key, items, map(fields_of, items))
-                if (size := self.sizes.get(key)) is not None
-            }
+            self.sizes = {key: size for key in map(_key, items) if (size := self.sizes.get(key)) is not None}
+
+
+class Reading(NamedTuple):
+    """Where a meter stands, without the messages."""
+
+    sizes: list[int]
+    opaque: list[int]
+    excess: int
+    check: int
+    """Shows an edit that was made in place: the sum of each text's length, or of each other content's key."""
 
 
 class Meter:
@@ -51,13 +57,17 @@ class Meter:
     def _start_over(self) -> None:
         self.sizes: list[int] = []
         self.listed = 0
-        self.overhead = 0
-        """The tokens that requests carry beside the list, such as tool schemas."""
         self._items: list[Item] = []
         self._opaque: list[int] = []
         """The messages since the last reply whose cost only the provider knows, such as a PDF."""
         self._excess = 0
         """What the last reply's usage showed beyond the list."""
+        self._check = 0
+
+    @property
+    def overhead(self) -> int:
+        """The tokens that requests carry beside the list, such as tool schemas."""
+        return max(0, self._excess)
 
     @property
     def tokens(self) -> int:
@@ -67,8 +77,7 @@ class Meter:
         if len(items) < len(self._items) or not all(map(operator.is_, self._items, items)):
             self._start_over()
         for item in items[len(self._items) :]:
-            fields = fields_of(item)
-            size = self._counts.sizes.get(_key(item, fields)) or self.size_of(item)
+            size, fields = self.size_of(item), fields_of(item)
             if fields.get("usage_metadata") and (usage := usage_of(item)):
                 self._read(usage)
             content = fields.get("content")
@@ -77,9 +86,23 @@ class Meter:
             self._items.append(item)
             self.sizes.append(size)
             self.listed += size
+            self._check += len(content) if type(content) is str else _key(item)
+
+    def reading_of(self, items: Sequence[Item]) -> Reading | None:
+        """None unless these are the very messages that it has counted."""
+        is_current = len(items) == len(self._items) and all(map(operator.is_, self._items, items))
+        return Reading(self.sizes[:], self._opaque[:], self._excess, self._check) if is_current else None
+
+    def resume(self, reading: Reading, items: Sequence[Item]) -> None:
+        """Go on with the same list, loaded again. One that was edited in place is counted afresh."""
+        pairs = zip(field_of_each(items, "content"), items, strict=True)
+        if sum([len(content) if type(content) is str else _key(item) for content, item in pairs]) == reading.check:
+            self.sizes, self._opaque = reading.sizes[:], reading.opaque[:]
+            self._items, self.listed = list(items), sum(reading.sizes)
+            self._excess, self._check = reading.excess, reading.check
 
     def size_of(self, item: Item) -> int:
-        key, counts = _key(item, fields_of(item)), self._counts
+        key, counts = _key(item), self._counts
         if (size := counts.sizes.get(key)) is None:
             if not counts.counter.local:
                 self._before_counting()
@@ -93,12 +116,11 @@ class Meter:
             share = (excess - self._excess) // len(opaque)
             for i in opaque:
                 self.sizes[i] += share
-                self._counts.sizes[_key(self._items[i], fields_of(self._items[i]))] = self.sizes[i]
+                self._counts.sizes[_key(self._items[i])] = self.sizes[i]
             self.listed += share * len(opaque)
             excess -= share * len(opaque)
         carried = self._counts.overhead_after(usage)
         self._excess, self._opaque = excess if carried is None else carried, []
-        self.overhead = max(0, self._excess)
 
     def _was_shortened(self, start: int) -> bool:
         """A stand-in has come since the reply before `start`, so the two requests differed by more than we can see."""
@@ -120,8 +142,9 @@ def usage_of(item: Item) -> Usage | None:
     return id_of(item), usage["input_tokens"]
 
 
-def _key(item: Item, fields: Mapping[str, Any]) -> int:
+def _key(item: Item) -> int:
     """Changes whenever the count may, and is far cheaper to find. Media is never read."""
+    fields = fields_of(item)
     content, calls = fields.get("content") if fields else str(item), fields.get("tool_calls")
     if type(content) is not str:
         blocks = map(unwrapped, content) if isinstance(content, list) else [content]

@@ -31,7 +31,7 @@ from .rest import Stop, settle_unasked
 from .saves import InUse, Saves
 from .shorten import Occasion, after_failure, shorten
 from .subgraphs import handed_up
-from .threads import Loaded
+from .threads import Left, Loaded
 from .timing import Input, Pace
 from .unjoined import warn_of_channel
 from .view import View
@@ -42,7 +42,7 @@ class Run:
         self.scope, self._loop, self._name = scope, loop, scope.settings.channel
         self.view = view or View(scope, saves_at_once=True)
         self.parent = run_in(scope.engine, scope.config, any_namespace=True) if scope.namespace else None
-        self._loaded = loaded
+        self._loaded, self._loaded_id = loaded, loaded.saved.checkpoint["id"] if loaded else ""
         self._channel: str | None = None
         """The one that holds the list. None until the first step, and if the loop is not as we expect."""
         self._step: tuple[int, str] | None = None
@@ -58,7 +58,7 @@ class Run:
         self._reordered = NO_FOLD
         """From the list with which this step's tasks were prepared to the one that the channel was then given."""
         self._verbatim: list[Item] | None = None
-        self.saves = Saves(scope, self.view.fold, loaded.saved.checkpoint["id"] if loaded else "")
+        self.saves = Saves(scope, self.view.fold, self._loaded_id)
         self._first_step = loaded.saved.metadata.get("step", 0) if loaded else 0
         self._first_summary = self.view.summary
         self.is_joined = True
@@ -92,12 +92,15 @@ class Run:
         self._step = loop.step, loop.checkpoint_id
 
     def _follow(self) -> None:
-        view, is_first = self.view, not self.view.items
+        view, loaded, is_first = self.view, self._loaded, not self.view.items
         live, self._reordered = live_list(self._loop.channels, self._name), NO_FOLD
-        if view.follow(live):
+        left = self.scope.state.left if is_first and loaded and not loaded.is_replaced else None
+        if left and (left.checkpoint_id, left.length) == (self._loaded_id, len(live)):
+            view.begin_with(live, left.reading)
+        elif view.follow(live):
             self._reordered = Fold(list(live), list(view.items), [None] * len(view.items))
             self._replace_list()
-        if is_first and view.items and (loaded := self._loaded):
+        if is_first and view.items and loaded:
             if loaded.overhead is not None:
                 self.scope.thread.counts.compacted(view.items, loaded.overhead)
             view.remember(loaded.outline)
@@ -278,7 +281,7 @@ class Run:
                 write_record(scope.store, scope.at(self.saves.last_id), check_record(channel, check_of(view.stored)))
         summary = view.summary or self._first_summary
         # A run that saved nothing may have an update in its channel that is still only a pending write.
-        has_saved = not self._loaded or self.saves.last_id != self._loaded.saved.checkpoint["id"]
+        has_saved = not self._loaded or self.saves.last_id != self._loaded_id
         stop = Stop(
             self.saves.last_id,
             view if has_saved else None,
@@ -286,6 +289,8 @@ class Run:
             Loaded(summary and Clue(summary.item), outline),
         )
         settle_unasked(scope, view, occasion, is_stale, stop)
+        if self._loop.is_finished and self.saves.last_fold is view.fold and not (is_stale or scope.settings.full_state):
+            scope.state.left = Left(self.saves.last_id, len(view.short), view.meter.reading_of(view.short))
 
 
 def run_in(engine: Engine, config: RunnableConfig, any_namespace: bool = False) -> Run | None:

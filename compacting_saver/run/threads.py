@@ -12,7 +12,7 @@ from ..archive.folds import Clue
 from ..archive.lineage import Known
 from ..archive.records import Outline
 from ..plan.messages import Item
-from ..plan.meter import Counts
+from ..plan.meter import Counts, Reading
 from ..plan.standins import Name
 from ..plan.tokens import TokenCounter
 from .job import Job
@@ -30,6 +30,14 @@ class Loaded(NamedTuple):
     unfolded: Sequence[Item] = ()
 
 
+class Left(NamedTuple):
+    """How a run left its list. The next one, if it starts there, need not check or count those messages again."""
+
+    checkpoint_id: str
+    length: int
+    reading: Reading | None
+
+
 @dataclass
 class Namespace:
     """The root graph of a thread, or one of its subgraphs."""
@@ -39,6 +47,7 @@ class Namespace:
     stored_versions: dict[str, Any] = field(default_factory=dict)
     suspected_size: int = 0
     """Of the last request that the model refused without saying that it was too large."""
+    left: Left | None = None
 
     # For `update_state`, and for runs that could not be joined.
     loaded: Loaded = field(default_factory=Loaded)

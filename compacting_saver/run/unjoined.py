@@ -97,7 +97,7 @@ def _at_rest(
 
 def _warn_if_outgrown(scope: Scope, items: list[Item]) -> None:
     view = View(scope, saves_at_once=False)
-    view.measure_only(items)
+    view.begin_with(items)
     if not scope.state.has_node and Gauge.of(view).load > BOUND:
         message = (
             "Thread %r is only compacted between runs, which is no longer enough: the saver could not join the run, as "

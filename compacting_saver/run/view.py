@@ -13,7 +13,7 @@ from ..archive.parts import ArchiveError, Part
 from ..archive.records import Outline
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.messages import Item, id_of, ids_of, leading_systems
-from ..plan.meter import Meter
+from ..plan.meter import Meter, Reading
 from ..plan.standins import origin_of
 from ..recall.auto import turn_under_way
 from ..reports import Compaction, as_dict
@@ -71,9 +71,11 @@ class View:
         self.meter.follow(self.short)
         return self.meter.overhead
 
-    def measure_only(self, items: list[Item]) -> None:
-        """Take a list as it is, in order or not."""
-        self._set(items, NO_FOLD)
+    def begin_with(self, items: list[Item], reading: Reading | None = None) -> None:
+        """Take a list as it is, without checking its order. `reading` is what a meter has made of it before."""
+        self._set(list(items), NO_FOLD)
+        if reading:
+            self.meter.resume(reading, self.short)
 
     def _set(self, items: list[Item], fold: Fold) -> None:
         short = fold.view(items)
