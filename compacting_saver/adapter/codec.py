@@ -93,8 +93,8 @@ def _packed_list(items: list[Any]) -> list[Any]:
 
 
 class _Packed(NamedTuple):
-    kinds: list[type]
     fields: bytes
+    """Of all the messages. One field is the `type`, so equal bytes are of messages of the same class."""
     ready: list[Any]
 
 
@@ -106,19 +106,19 @@ class Encoder:
 
     def encoded(self, items: list[Any], thread_id: str, namespace: str) -> list[Any]:
         # To pack all their fields in one call shows any edit, at half the cost of packing each message.
-        kinds = [*map(type, items)]
-        if len(items) < _FEWEST_TO_CACHE or not (_KINDS.keys() >= set(kinds) and (fields := _fields_of_all(items))):
+        fields = _fields_of_all(items) if len(items) >= _FEWEST_TO_CACHE else b""
+        if not fields:
             return _packed_list(items)
         last = self.cache.get(thread_id, namespace)
-        ready = last.ready if last and kinds[: len(last.kinds)] == last.kinds and fields.startswith(last.fields) else []
+        ready = last.ready if last and fields.startswith(last.fields) else []
         ready = ready + _packed_list(items[len(ready) :])
-        self.cache.put(thread_id, namespace, _Packed(kinds, fields, ready))
+        self.cache.put(thread_id, namespace, _Packed(fields, ready))
         return ready
 
 
 def _fields_of_all(items: list[Any]) -> bytes:
     """One after another, without msgpack's count in front. Empty unless all hold plain data."""
-    if any(map(operator.attrgetter("__pydantic_extra__"), items)):
+    if not _KINDS.keys() >= {*map(type, items)} or any(map(operator.attrgetter("__pydantic_extra__"), items)):
         return b""
     try:
         data = ormsgpack.packb([*map(vars, items)], option=_ONLY_PLAIN_DATA)

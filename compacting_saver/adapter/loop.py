@@ -20,6 +20,8 @@ from .names import CHECKPOINTER, DELTA_COUNTERS, READ, READ_STATE, SEND, START
 _RUNS = ("__enter__", "__aenter__")
 _UPDATES = ("perform_superstep", "aperform_superstep")
 _READS = ("get_state", "aget_state")
+_BEFORE_TASKS: dict[type, str] = {ExitStack: "match_cached_writes", AsyncExitStack: "amatch_cached_writes"}
+"""By the kind of a loop's `stack`, the method that it calls once a step, just before the tasks run."""
 _BEFORE_LOADING = ("input", "config", "checkpoint_config", "specs", "stream", "checkpointer_get_next_version")
 _WHILE_RUNNING = ("tasks", "channels", "checkpoint", "checkpoint_metadata", "checkpoint_ns", "step", "status")
 _HOOK = re.compile(r"\.(before|after)_(model|agent)$|^(pre|post)_model_hook$")
@@ -50,7 +52,7 @@ def find_caller(name: str) -> Caller:
     variables = frame.f_locals
     owner = variables.get("self")
     channels = getattr(owner, "specs" if function in _RUNS else "channels", None)
-    channel = channels.get(name) if isinstance(channels, Mapping) else None
+    channel = channels.get(name) if isinstance(channels, dict) else None
     channel = channel if isinstance(channel, BaseChannel) else None
     if function in _UPDATES:
         return Caller(channel, [update[0] for update in variables.get("updates") or ()], goes_on=True)
@@ -64,21 +66,19 @@ def find_caller(name: str) -> Caller:
 class Loop:
     def __init__(self, loop: Any) -> None:
         self._loop = loop
-        self.is_async = isinstance(loop.stack, AsyncExitStack)
+        self.is_async = type(loop.stack) is AsyncExitStack
 
     @staticmethod
     def fits(loop: Any) -> bool:
-        stack = getattr(loop, "stack", None)
-        method = "amatch_cached_writes" if isinstance(stack, AsyncExitStack) else "match_cached_writes"
-        has_all = all(map(partial(hasattr, loop), (method, *_BEFORE_LOADING)))
-        return has_all and isinstance(stack, ExitStack | AsyncExitStack) and hasattr(loop, "__dict__")
+        method = _BEFORE_TASKS.get(type(getattr(loop, "stack", None)))
+        return bool(method and all(map(partial(hasattr, loop), (method, "__dict__", *_BEFORE_LOADING))))
 
     def join(self, key: str, run: object, step: Callable[[], Any], end: Callable[[BaseException | None], Any]) -> None:
         """Have `step` called before each step's tasks run, and `end` after the last save. Both async, or neither.
 
         The run's saves, and its tasks, will have `run` under `key` in their config.
         """
-        loop, method = self._loop, "amatch_cached_writes" if self.is_async else "match_cached_writes"
+        loop, method = self._loop, _BEFORE_TASKS[type(self._loop.stack)]
         match = getattr(loop, method)
         loop.checkpoint_config = {
             **loop.checkpoint_config,

@@ -84,7 +84,7 @@ class Run:
             self.is_joined = False
         if not self.is_joined or (self._step and self._step[0] == loop.step):
             return
-        self._channel = list_channel(loop.channels, self._name)
+        self._channel = self._channel or list_channel(loop.channels, self._name)
         if self._channel and self._channel != PREVIOUS:  # an entrypoint is one step, and is compacted when it ends
             with self.scope.harmless():
                 self._follow()
@@ -117,7 +117,7 @@ class Run:
     def _advance(self) -> None:
         view, loop = self.view, self._loop
         if (given := loop.input) is not None:
-            written = written_to(self._name, given)
+            written = written_to(self._name, given) if self.parent or view.summary_in_state else []
             if (self.parent and view.become_copy_of(written)) or view.unfold_for(written):
                 self._replace_list()
             self._input.is_coming(view.items)
@@ -224,7 +224,7 @@ class Run:
 
     def _settle(self, error: Exception | None) -> None:
         scope, view, loop = self.scope, self.view, self._loop
-        self._channel = list_channel(loop.channels, self._name)
+        self._channel = self._channel or list_channel(loop.channels, self._name)
         is_finished = loop.is_finished or isinstance(error, ParentCommand)
         # Where a step was cut short, the channels may hold writes that its checkpoint does not.
         if self._channel and (not self._step or self._step[1] != loop.checkpoint_id or not view.items):
