@@ -14,7 +14,17 @@ from typing import Any, NamedTuple, cast
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
 
-from ..adapter.channels import SNAPSHOT_NOW, Channel, Slot, as_snapshot, delta_counters, find_slot, map_lists, read_list
+from ..adapter.channels import (
+    SNAPSHOT_NOW,
+    Channel,
+    Slot,
+    as_snapshot,
+    delta_counters,
+    ends_run,
+    find_slot,
+    map_lists,
+    read_list,
+)
 from ..adapter.names import DEEPAGENTS_EVENT, DELTA_COUNTERS, PREVIOUS, ROOT, TASKS
 from ..adapter.store import Store
 from ..plan.fold import Fold
@@ -154,6 +164,11 @@ class Head:
     def version(self) -> tuple[str, Any]:
         """Changes whenever the list does."""
         return self.saved.checkpoint["id"], self.saved.checkpoint["channel_versions"][self.slot.channel]
+
+    @property
+    def has_ended(self) -> bool:
+        """The run that saved it has no step left."""
+        return ends_run(self.saved.checkpoint, self.saved.metadata)
 
     def record(self, store: Store, name: str, items: list[Item], sends: Any = None) -> Record:
         """What makes this checkpoint load with `items`, and with `sends` as its pending tasks if they are given."""

@@ -211,6 +211,10 @@ def is_same(a: Item, b: Item) -> bool:
     return a is b or _spelled_out(a) == _spelled_out(b)
 
 
+def are_same(a: Sequence[Item], b: Sequence[Item]) -> bool:
+    return len(a) == len(b) and all(map(is_same, a, b))
+
+
 def _spelled_out(item: Item) -> str:
     if isinstance(item, BaseMessage):
         return repr((type(item), vars(item), item.model_extra))

@@ -8,7 +8,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from ..adapter.channels import find_slot, is_per_call, live_list, pending_lists, written_to
 from ..adapter.loop import Caller, live_channels
 from ..archive.folds import Clue
-from ..archive.records import Head, Outline, Served, applied, served
+from ..archive.records import Head, Served, applied, served
 from ..plan.messages import Item, id_of
 from .engine import Scope
 from .run import Run
@@ -55,7 +55,7 @@ def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -
         theirs = live_list(live_channels(scope.config), name) if is_unjoined and scope.namespace else []
         is_changed |= view.become_copy_of(theirs) or view.unfold_for([*written, *_naming_old_ones(suspect, head.items)])
     if is_unjoined:
-        outline = Outline.of(view.fold) if view.fold.before else found.outline
+        outline = view.outline or found.outline
         unfolded = view.items if state.resends > 1 else ()
         state.loaded = Loaded(summary and Clue(summary.item), outline, summary and summary.name, unfolded)
     if not is_changed:

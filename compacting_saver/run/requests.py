@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-from ..adapter.channels import ends_run, is_finished, is_per_call, pending_lists, written_to
+from ..adapter.channels import is_finished, is_per_call, pending_lists, written_to
 from ..adapter.names import START
 from ..archive.folds import Clue, Sections
 from ..archive.history import summaries, whole_history
 from ..archive.records import Head
 from ..archive.upkeep import live_namespaces, overwrite
 from ..plan.cut import groups_of, request_in
-from ..plan.messages import Item, id_of, is_same
+from ..plan.messages import Item, are_same, id_of
 from ..plan.providers import claude_thinking, unbound
 from ..reports import Compaction, Status, logger
 from .engine import Scope
@@ -45,7 +45,7 @@ def status(scope: Scope, checkpoint_id: str | None) -> Status | None:
         return None
     view, policy = view_of(scope, head, Loaded()), scope.settings.policy
     gauge, summary = Gauge.of(view), view.summary
-    goal = goal_for(view, Occasion("manual", not ends_run(head.saved.checkpoint, head.saved.metadata)), gauge)
+    goal = goal_for(view, Occasion("manual", not head.has_ended), gauge)
     assert goal, "a manual compaction always has a goal"
     snapshot, sections = snapshot_of(view, gauge), Sections.of(view.short, view.archive)
     previous, unread = snapshot.planner(scope, goal, sections, view.archive).unread() if sections.places else ("", [])
@@ -64,7 +64,7 @@ def restore(scope: Scope, checkpoint_id: str | None, offline: bool) -> int:
     for _ in range(ATTEMPTS):
         head, archive = exact_head(scope, checkpoint_id), scope.archive()
         originals = whole_history(head.items, archive) if head else []
-        if head is None or (len(originals) == len(head.items) and all(map(is_same, originals, head.items))):
+        if head is None or are_same(originals, head.items):
             return len(originals)
         if not archive.orders_by_id() and (checkpoint_id or not offline):
             raise RuntimeError(
@@ -110,27 +110,34 @@ def erase(scope: Scope, ids: Collection[str]) -> list[str]:
 
 def _erase_from(scope: Scope, ids: set[str]) -> list[str]:
     erased: list[str] = []
+    written: list[Item] | None = None
     for _ in range(ATTEMPTS):
         head = exact_head(scope, None)
-        if head is None:
+        # Of two processes' records the first stands, so ours is read back.
+        if head is None or (written is not None and are_same(written, head.items)):
             return erased
-        view = View(scope, saves_at_once=False)
-        whole = whole_history(head.items, view.archive, missing=[])
-        groups = [whole[group.start : group.stop] for group in groups_of(whole)]
-        leaving = [item for group in groups if not ids.isdisjoint(map(id_of, group)) for item in group]
         _refuse_if_pending(scope, head, ids)
+        view = View(scope, saves_at_once=False)
+        staying, leaving = _parted(whole_history(head.items, view.archive, missing=[]), ids)
         if not leaving:
-            return erased  # which also shows that the last attempt's record stands
-        view.follow(
-            _without_stale_thinking([m for group in groups if ids.isdisjoint(map(id_of, group)) for m in group])
-        )
-        for summary in summaries(head.items, view.archive):
-            view.remember(None, Clue(summary.item))
-        view.remember(None, head.served.outline and head.served.outline.clue)
-        shorten(view, Occasion("erase", not ends_run(head.saved.checkpoint, head.saved.metadata)), may_go_on=False)
+            return erased
+        view.follow(_without_stale_thinking(staying))
+        clues = [Clue(summary.item) for summary in summaries(head.items, view.archive)]
+        view.remember(None, *clues, head.served.outline and head.served.outline.clue)
+        shorten(view, Occasion("erase", not head.has_ended), may_go_on=False)
         if commit(scope, head, view, None, erases=True):
-            erased = [identity for identity in map(id_of, leaving) if identity]
+            erased, written = [identity for identity in map(id_of, leaving) if identity], view.stored
     raise RuntimeError(f"thread {scope.thread.id!r} keeps changing; erase when no run is under way")
+
+
+def _parted(items: list[Item], ids: set[str]) -> tuple[list[Item], list[Item]]:
+    """The messages that stay, and those that go: the ones with these `ids`, each with its tool group."""
+    staying: list[Item] = []
+    leaving: list[Item] = []
+    for places in groups_of(items):
+        group = items[places.start : places.stop]
+        (staying if ids.isdisjoint(map(id_of, group)) else leaving).extend(group)
+    return staying, leaving
 
 
 def _refuse_if_pending(scope: Scope, head: Head, ids: set[str]) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..adapter.channels import ends_run, is_at_rest, map_lists
+from ..adapter.channels import is_at_rest, map_lists
 from ..adapter.names import TASKS
 from ..archive.folds import can_take_effect
 from ..archive.parts import is_private
-from ..archive.records import Head, Outline, check_of, check_record, outline_record, write_record
-from ..plan.messages import is_same
+from ..archive.records import Head, check_of, check_record, outline_record, write_record
+from ..plan.messages import are_same
 from .engine import Scope
 from .gauge import Gauge, is_due
 from .job import Step
@@ -55,7 +55,7 @@ def settle(
         if not (occasion.reason == "manual" or is_where_it_stopped or is_at_rest(head.saved)):
             return None  # the run that is under way will see to it
         # A subgraph's parent is still at work.
-        running = bool(scope.namespace) or not ends_run(head.saved.checkpoint, head.saved.metadata)
+        running = bool(scope.namespace) or not head.has_ended
         if stop.view and is_where_it_stopped and not head.served.is_replaced:
             view, sends, stop.view.saves_at_once = stop.view, stop.sends, False
         else:
@@ -104,13 +104,13 @@ def commit(
     """Store the view on `head`, and `sends` with their copies of it. False if the head has moved on."""
     settings, store = scope.settings, scope.store
     items, records = view.stored, []
-    if len(items) != len(head.items) or not all(map(is_same, items, head.items)):
+    if not are_same(items, head.items):
         sends = map_lists(sends, settings.channel, view.fold.applied) if sends and not settings.full_state else None
         records.append(head.record(store, settings.channel, items, sends) | {"erases": erases})
     elif head.slot.is_delta and head.slot.items is None and (check := check_of(items)) not in head.served.checks:
         records.append(check_record(head.slot.channel, check))
-    if settings.full_state and view.fold.before and (view.steps or not head.served.outline):
-        records.append(outline_record(head.slot.channel, Outline.of(view.fold)))
+    if settings.full_state and (view.steps or not head.served.outline) and view.outline:
+        records.append(outline_record(head.slot.channel, view.outline))
     if not records:
         return True
     overhead = view.overhead

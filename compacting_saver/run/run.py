@@ -18,7 +18,7 @@ from ..adapter.channels import (
 from ..adapter.loop import Loop
 from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS, TASKS
 from ..archive.folds import Clue
-from ..archive.records import Outline, Served, check_of, check_record, outline_record, write_record
+from ..archive.records import Served, check_of, check_record, outline_record, write_record
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.messages import Item, id_of
 from ..recall.auto import Recaller
@@ -271,7 +271,7 @@ class Run:
         scope, view, channel = self.scope, self.view, self._channel
         assert channel
         is_stale = self._replaced_at == self._loop.checkpoint_id
-        outline = Outline.of(view.fold) if scope.settings.full_state and view.fold.before else None
+        outline = view.outline if scope.settings.full_state else None
         if not scope.settings.full_state:
             is_stale |= self.saves.last_fold is not view.fold
         if self.saves.last_id and not scope.thread.is_deleted:

@@ -48,6 +48,7 @@ class View:
         self._lost: list[Item] = []
         """The last short list that had a summary, once the list has changed too much for its fold."""
         self._clues: list[Clue] = []
+        self._outline: tuple[Fold, Outline | None] = NO_FOLD, None
 
     @property
     def origin(self) -> str:
@@ -61,6 +62,13 @@ class View:
     def stored(self) -> list[Item]:
         """What the checkpoints hold."""
         return self.items if self.scope.settings.full_state else self.short
+
+    @property
+    def outline(self) -> Outline | None:
+        """Of the fold, if there is one. It is kept, since to make it takes a look at every message."""
+        if self._outline[0] is not self.fold:
+            self._outline = self.fold, Outline.of(self.fold) if self.fold.before else None
+        return self._outline[1]
 
     @property
     def staged(self) -> list[Part]:
@@ -162,18 +170,14 @@ class View:
         self.inherited = []
         return True
 
-    def remember(self, outline: Outline | None, clue: Clue | None = None) -> None:
+    def remember(self, outline: Outline | None, *clues: Clue | None) -> None:
         """Go on from a fold that was made before this view was."""
-        if (
-            outline
-            and self.fold is NO_FOLD
-            and self.scope.settings.full_state
-            and (fold := outline.fold_of(self.items))
-        ):
+        may_fit = self.fold is NO_FOLD and self.scope.settings.full_state
+        if outline and may_fit and (fold := outline.fold_of(self.items)):
             self._set(self.items, fold)
-            self.inherited = [Step.saved(fold)]
+            self.inherited, self._outline = [Step.saved(fold)], (fold, outline)
         else:
-            self._clues += filter(None, [clue, outline and outline.clue])
+            self._clues += filter(None, [*clues, outline and outline.clue])
 
     def edit_summary(self, written: list[Item]) -> None:
         if (fold := self.fold.with_summary_from(written)) is not self.fold:
