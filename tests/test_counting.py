@@ -1,5 +1,6 @@
 """Token counts."""
 
+import copy
 import json
 import random
 import uuid
@@ -7,6 +8,7 @@ from collections import Counter
 
 import pytest
 import tiktoken
+from langchain.agents.middleware import AgentMiddleware
 from langchain_core.messages import AIMessage, HumanMessage
 
 from compacting_saver import CompactingSaver
@@ -19,6 +21,7 @@ from .support import (
     chat,
     compacted,
     filler,
+    is_ours,
     loaded,
     summarizer,
     talk,
@@ -158,6 +161,41 @@ def test_no_message_is_counted_again_on_every_step(store):
     )
     assert len(counted) > 120
     assert max(counted.values()) <= 2
+
+
+def lengthen(message, words):
+    if isinstance(message.content, str):
+        message.content += filler(words)
+    else:
+        message.content[0]["text"] += filler(words)
+
+
+@pytest.mark.parametrize("content", ["Question ", [{"type": "text", "text": "Question "}]], ids=["text", "blocks"])
+@pytest.mark.parametrize("back", [1, 9], ids=["the newest", "an older one"])
+def test_text_that_a_node_adds_to_a_message_in_place_is_counted(memory, content, back):
+    def add_context(state):
+        if len(state["messages"]) >= back and not is_ours(message := state["messages"][-back]):
+            lengthen(message, 300)
+
+    model = Model()
+    graph = chat(CompactingSaver(memory.connect(), trigger=("tokens", 3000)), model, before=add_context)
+    sizes = []
+    for n in range(40):
+        memory.call(graph, "invoke", {"messages": [user(n, copy.deepcopy(content))]}, CONFIG)
+        sizes.append(tokens(model.requests[-1]))
+    assert 2000 < max(sizes) < 1.25 * 3000
+
+
+def test_results_that_grow_in_place_are_counted_within_the_run(memory):
+    class Annotating(AgentMiddleware):
+        def before_model(self, state, runtime):
+            if state["messages"][-1].type == "tool":
+                lengthen(state["messages"][-1], 300)
+
+    model, saver = tool_user(30), CompactingSaver(memory.connect(), trigger=("tokens", 3000))
+    graph = agent(saver, model, middleware=[Annotating()])
+    memory.call(graph, "invoke", {"messages": [user(0)]}, CONFIG | {"recursion_limit": 200})
+    assert 2000 < max(map(tokens, model.requests)) <= 1.25 * 3000
 
 
 def test_a_counter_that_raises_costs_no_turn(memory, warned):

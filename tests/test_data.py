@@ -127,6 +127,31 @@ def test_after_a_restart_no_guess_shows_what_a_delta_channels_reducer_redacted(s
     assert store.call(restarted, "history", CONFIG)[0].text == "PIN ****"
 
 
+@pytest.mark.parametrize("hidden", ["artifact", "additional_kwargs", "response_metadata"])
+def test_nor_does_a_guess_show_a_field_that_the_reducer_emptied(memory, hidden):
+    def emptying(state, writes):
+        return [m.model_copy(update={hidden: {}}) if m.type == "tool" else m for m in merge_by_id(state, writes)]
+
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(emptying)]
+
+    given = [user(0), call(0), result(0).model_copy(update={hidden: {"pin": 4471}})]
+    memory.call(chat(CompactingSaver(memory.connect()), state=State), "invoke", {"messages": given}, CONFIG)
+    with pytest.raises(RuntimeError, match="reducer is unknown"):
+        memory.call(CompactingSaver(memory.connect()), "history", CONFIG)
+
+
+def test_after_a_restart_history_reads_a_delta_channel_that_only_appends_dicts(store):
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(lambda state, writes: [*state, *(m for each in writes for m in each)])]
+
+    graph = chat(CompactingSaver(store.connect()), state=State)
+    for n in range(2):
+        store.call(graph, "invoke", {"messages": [{"role": "user", "content": f"Hi {n}"}]}, CONFIG)
+    history = store.call(CompactingSaver(store.connect()), "history", CONFIG)
+    assert [message.text for message in history] == ["Hi 0", "re: Hi 0", "Hi 1", "re: Hi 1"]
+
+
 def test_a_fault_of_ours_logs_a_traceback_without_any_text(caplog):
     def pin(message):
         raise KeyError(message.text)

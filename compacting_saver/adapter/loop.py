@@ -71,7 +71,8 @@ class Loop:
     @staticmethod
     def fits(loop: Any) -> bool:
         method = _BEFORE_TASKS.get(type(getattr(loop, "stack", None)))
-        return bool(method and all(map(partial(hasattr, loop), (method, "__dict__", *_BEFORE_LOADING))))
+        has_all = method and all(map(partial(hasattr, loop), (method, "__dict__", *_BEFORE_LOADING)))
+        return bool(has_all and isinstance(loop.specs, dict))
 
     def join(self, key: str, run: object, step: Callable[[], Any], end: Callable[[BaseException | None], Any]) -> None:
         """Have `step` called before each step's tasks run, and `end` after the last save. Both async, or neither.
@@ -129,6 +130,12 @@ class Loop:
     @property
     def is_finished(self) -> bool:
         return bool(self._loop.status == "done")
+
+    @property
+    def specs(self) -> Mapping[str, Channel]:
+        """The graph's channels, without their values. These are there before the loop has loaded."""
+        specs: Mapping[str, Channel] = self._loop.specs
+        return specs
 
     @property
     def channels(self) -> Mapping[str, Channel]:

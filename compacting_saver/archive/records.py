@@ -34,7 +34,7 @@ from .parts import FORMAT, READABLE_FORMATS, fingerprint
 
 CHANNEL = "__compacting_saver__"
 Record = dict[str, Any]
-_CHECKED = ("name", "content", "tool_calls", "invalid_tool_calls", "artifact", "additional_kwargs")
+_CHECKED = ("name", "content", "tool_calls", "invalid_tool_calls", "artifact", "additional_kwargs", "response_metadata")
 
 
 class Outline(NamedTuple):

@@ -14,6 +14,8 @@ Usage: TypeAlias = tuple[str | None, int]
 _BINARY = frozenset({"image", "image_url", "audio", "input_audio", "video", "file", "media"})
 _CLIENT_CALLS = frozenset({"tool_use", "tool_call", "function_call", "custom_tool_call", "computer_call"})
 _MOST_COUNTS = 20_000
+_LIKELY_EDITED = 4
+"""So many of the newest messages are checked at each step for an edit in place. Older ones are, at each run."""
 
 
 class Counts:
@@ -43,8 +45,7 @@ class Reading(NamedTuple):
     sizes: list[int]
     opaque: list[int]
     excess: int
-    check: int
-    """Shows an edit that was made in place: the sum of each text's length, or of each other content's key."""
+    marks: list[int]
 
 
 class Meter:
@@ -62,7 +63,7 @@ class Meter:
         """The messages since the last reply whose cost only the provider knows, such as a PDF."""
         self._excess = 0
         """What the last reply's usage showed beyond the list."""
-        self._check = 0
+        self._marks: list[int] = []
 
     @property
     def overhead(self) -> int:
@@ -74,9 +75,11 @@ class Meter:
         return self.listed + self.overhead
 
     def follow(self, items: Sequence[Item]) -> None:
-        if len(items) < len(self._items) or not all(map(operator.is_, self._items, items)):
+        has_grown = len(items) >= len(self._items) and all(map(operator.is_, self._items, items))
+        if not has_grown or _marks(self._items[-_LIKELY_EDITED:]) != self._marks[-_LIKELY_EDITED:]:
             self._start_over()
-        for item in items[len(self._items) :]:
+        new = items[len(self._items) :]
+        for item, mark in zip(new, _marks(new), strict=True):
             size, fields = self.size_of(item), fields_of(item)
             if fields.get("usage_metadata") and (usage := usage_of(item)):
                 self._read(usage)
@@ -86,20 +89,18 @@ class Meter:
             self._items.append(item)
             self.sizes.append(size)
             self.listed += size
-            self._check += len(content) if type(content) is str else _key(item)
+            self._marks.append(mark)
 
     def reading_of(self, items: Sequence[Item]) -> Reading | None:
         """None unless these are the very messages that it has counted."""
         is_current = len(items) == len(self._items) and all(map(operator.is_, self._items, items))
-        return Reading(self.sizes[:], self._opaque[:], self._excess, self._check) if is_current else None
+        return Reading(self.sizes[:], self._opaque[:], self._excess, self._marks[:]) if is_current else None
 
     def resume(self, reading: Reading, items: Sequence[Item]) -> None:
         """Go on with the same list, loaded again. One that was edited in place is counted afresh."""
-        pairs = zip(field_of_each(items, "content"), items, strict=True)
-        if sum([len(content) if type(content) is str else _key(item) for content, item in pairs]) == reading.check:
-            self.sizes, self._opaque = reading.sizes[:], reading.opaque[:]
-            self._items, self.listed = list(items), sum(reading.sizes)
-            self._excess, self._check = reading.excess, reading.check
+        if _marks(items) == reading.marks:
+            self.sizes, self._opaque, self._marks = reading.sizes[:], reading.opaque[:], reading.marks[:]
+            self._items, self.listed, self._excess = list(items), sum(reading.sizes), reading.excess
 
     def size_of(self, item: Item) -> int:
         key, counts = _key(item), self._counts
@@ -140,6 +141,12 @@ def usage_of(item: Item) -> Usage | None:
     if ran_tools or any(kind.endswith(("_use", "_call", "_result")) for kind in kinds):
         return None
     return id_of(item), usage["input_tokens"]
+
+
+def _marks(items: Sequence[Item]) -> list[int]:
+    """They change when a message is edited in place. For plain text, its length is enough."""
+    contents = field_of_each(items, "content")
+    return [len(content) if type(content) is str else _key(item) for content, item in zip(contents, items, strict=True)]
 
 
 def _key(item: Item) -> int:

@@ -1,8 +1,5 @@
 """One run of one graph, joined: its nodes get the short view, and its checkpoints store it."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
@@ -11,26 +8,22 @@ from ..adapter.channels import (
     is_per_call,
     list_channel,
     live_list,
-    map_lists,
-    with_fields,
     written_to,
 )
 from ..adapter.loop import Loop
-from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS, TASKS
+from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS
 from ..archive.folds import Clue
 from ..archive.records import Served, check_of, check_record, outline_record, write_record
-from ..plan.fold import NO_FOLD, Fold
-from ..plan.messages import Item, id_of
-from ..recall.auto import Recaller
+from ..plan.messages import Item
 from ..reports import as_event
 from .engine import Engine, Scope
 from .gauge import Gauge, is_due
-from .job import Step
 from .pruning import prune_as_it_goes
 from .rest import Stop, settle_unasked
 from .saves import InUse, Saves
-from .shorten import Occasion, after_failure, shorten
+from .shorten import Occasion, after_failure, ready_for, shorten
 from .subgraphs import handed_up
+from .tasks import Tasks
 from .threads import Left, Loaded
 from .timing import Input, Pace
 from .unjoined import warn_of_channel
@@ -43,24 +36,19 @@ class Run:
         self.view = view or View(scope, saves_at_once=True)
         self.parent = run_in(scope.engine, scope.config, any_namespace=True) if scope.namespace else None
         self._loaded, self._loaded_id = loaded, loaded.saved.checkpoint["id"] if loaded else ""
-        self._channel: str | None = None
-        """The one that holds the list. None until the first step, and if the loop is not as we expect."""
+        self._channel = list_channel(loop.specs, self._name)
+        """The one that holds the list."""
+        self._tasks = Tasks(self.view, loop, self._channel or self._name)
+        self.saves = Saves(scope, self.view.fold, self._loaded_id)
+        self._input, self._pace = Input(), Pace()
         self._step: tuple[int, str] | None = None
-        self._input = Input()
-        self._pace = Pace()
-        self._recaller = Recaller(scope.engine.shared.searcher, scope.settings.policy.counter, scope.limits)
-        self._recalled = NO_FOLD
-        self._from_subgraphs: list[list[Step]] = []
-        self._has_handed_up = False
-        self._failed_tokens = 0
+        """The number and the checkpoint of the last step that was prepared."""
         self._replaced_at = ""
         """The checkpoint after which the channel was last given the originals."""
-        self._reordered = NO_FOLD
-        """From the list with which this step's tasks were prepared to the one that the channel was then given."""
-        self._verbatim: list[Item] | None = None
-        self.saves = Saves(scope, self.view.fold, self._loaded_id)
-        self._first_step = loaded.saved.metadata.get("step", 0) if loaded else 0
         self._first_summary = self.view.summary
+        self._has_handed_up = False
+        self._failed_tokens = 0
+        """The size of the list with which a subgraph failed."""
         self.is_joined = True
 
     def join(self) -> None:
@@ -84,7 +72,6 @@ class Run:
             self.is_joined = False
         if not self.is_joined or (self._step and self._step[0] == loop.step):
             return
-        self._channel = self._channel or list_channel(loop.channels, self._name)
         if self._channel and self._channel != PREVIOUS:  # an entrypoint is one step, and is compacted when it ends
             with self.scope.harmless():
                 self._follow()
@@ -93,21 +80,18 @@ class Run:
 
     def _follow(self) -> None:
         view, loaded, is_first = self.view, self._loaded, not self.view.items
-        live, self._reordered = live_list(self._loop.channels, self._name), NO_FOLD
+        live, is_reordered = live_list(self._loop.channels, self._name), False
         left = self.scope.state.left if is_first and loaded and not loaded.is_replaced else None
         if left and (left.checkpoint_id, left.length) == (self._loaded_id, len(live)):
             view.begin_with(live, left.reading)
-        elif view.follow(live):
-            self._reordered = Fold(list(live), list(view.items), [None] * len(view.items))
+        elif is_reordered := view.follow(live):
             self._replace_list()
         if is_first and view.items and loaded:
             if loaded.overhead is not None:
                 self.scope.thread.counts.compacted(view.items, loaded.overhead)
             view.remember(loaded.outline)
             self._first_summary = view.summary
-        for steps in self._from_subgraphs:
-            view.take_over(steps)
-        self._from_subgraphs = []
+        self._tasks.begin_step(live if is_reordered else None)
 
     def _replace_list(self) -> None:
         assert self._channel
@@ -125,13 +109,13 @@ class Run:
         self._input.has_come(view.items)
         gauge = Gauge.of(view)
         due = self._pace.due(gauge.load, view.job.seconds) if view.steps else 1.0
-        if is_due(view, gauge, due) or self.scope.thread.has_jobs:
+        if is_due(view, gauge, due) or ready_for(view):
             # What no model has answered stays as it is, since a node may yet redact it, until the window has no room.
             is_forced = gauge.fills_window and not loop.may_redact
             unanswered = 0 if is_forced else self._input.unanswered(view.items, loop.calls_model)
             shorten(view, Occasion(running=True, unanswered=unanswered), may_go_on=True, due=due)
         if self.scope.settings.auto_recall:
-            self._recalled = self._recaller.fold_of(view.items, view.fold, view.short, view.archive)
+            self._tasks.recall()
 
     def _show(self) -> None:
         if not (self.is_joined and self._channel):
@@ -143,8 +127,8 @@ class Run:
             if not self.scope.settings.full_state:
                 loop.snapshot(self._channel)
             self.saves.use(InUse(loop.checkpoint_id, view.fold, len(view.steps)))
-        is_changed = view.fold.before or self._recalled.before or self._reordered.before
-        loop.intercept(self.scope.engine.key, self, self._read if is_changed else None, self._write)
+        tasks = self._tasks
+        loop.intercept(self.scope.engine.key, self, tasks.read if tasks.changes_reads else None, tasks.write)
         if view.reports:
             self._announce()
 
@@ -155,46 +139,6 @@ class Run:
         while self.view.reports:
             root._loop.announce(as_event(self.view.reports.pop(0)), self._loop)
 
-    def _read(self, state: Any, is_subgraph: bool) -> Any:
-        """A subgraph recalls for itself, so that no passage gets into its state."""
-        fold, recalled = self.view.fold, NO_FOLD if is_subgraph else self._recalled
-
-        def shown(items: list[Item]) -> list[Item]:
-            return recalled.applied(fold.applied(self._reordered.view(items) or items))
-
-        state = map_lists(state, self._name, shown)
-        if isinstance(state, dict) and state.get(DEEPAGENTS_EVENT):
-            return with_fields(state, {DEEPAGENTS_EVENT: self._loop.channels[DEEPAGENTS_EVENT].get()})
-        return state
-
-    def _write(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
-        if not (self.view.fold.before or self._recalled.before or self._from_subgraphs):
-            return writes
-        return [
-            (channel, self._undone(value) if channel in (self._channel, TASKS) else value) for channel, value in writes
-        ]
-
-    def _undone(self, value: Any) -> Any:
-        if id_of(value):  # one message by itself
-            undone = self._undone_list([value])
-            return value if len(undone) == 1 and undone[0] is value else undone
-        return map_lists(value, self._name, self._undone_list)
-
-    def _undone_list(self, written: list[Any]) -> list[Any]:
-        """A node that hands its list back hands back the originals."""
-        if written is self._verbatim:
-            return written
-        for step in [step for steps in self._from_subgraphs for step in reversed(steps)]:
-            written = step.fold.undone(written)
-        written = self._recalled.undone(written)
-        self.view.edit_summary(written)
-        undone = self.view.fold.undone(written)
-        if self._channel and is_delta(self._loop.channels[self._channel]):
-            evicted = {id_of(self.view.fold.before[i]) for i in self.view.fold.evicted}
-            if not evicted.isdisjoint(map(id_of, undone)):  # which could not be replayed on a snapshot of the view
-                self._loop.snapshot(self._channel)
-        return undone
-
     def shorten_state(self) -> list[Item] | None:
         """For a node that wants the summary in the state: the list to write, or None."""
         settings = self.scope.settings
@@ -203,8 +147,7 @@ class Run:
         with self.scope.harmless():
             shorten(self.view, Occasion(running=True), may_go_on=settings.background)
         self._announce()
-        self._verbatim = list(self.view.short) if self.view.fold.before else None
-        return self._verbatim
+        return self._tasks.for_the_state()
 
     # At the end.
 
@@ -224,7 +167,6 @@ class Run:
 
     def _settle(self, error: Exception | None) -> None:
         scope, view, loop = self.scope, self.view, self._loop
-        self._channel = self._channel or list_channel(loop.channels, self._name)
         is_finished = loop.is_finished or isinstance(error, ParentCommand)
         # Where a step was cut short, the channels may hold writes that its checkpoint does not.
         if self._channel and (not self._step or self._step[1] != loop.checkpoint_id or not view.items):
@@ -237,19 +179,21 @@ class Run:
             warn_of_channel(scope, {name: c.get() for name, c in loop.channels.items() if c.is_available()})
         else:
             self._store_view(self._occasion(error, is_finished))
-        first = self._first_summary
-        prune_as_it_goes(scope, view, first and first.name, range(self._first_step, loop.step))
+        first, first_step = self._first_summary, self._loaded.saved.metadata.get("step", 0) if self._loaded else 0
+        prune_as_it_goes(scope, view, first and first.name, range(first_step, loop.step))
 
     def _hand_up(self, is_finished: bool) -> None:
         """Tell the parent how this graph's list was shortened, so that it can undo that in what it is handed."""
         if self.parent is None or self._has_handed_up:
             return
-        steps, has_unfolded = handed_up(self.view, self.parent.view, is_finished)
+        steps, handed = handed_up(self.view, self.parent.view, is_finished)
+        if handed:
+            with self.scope.thread.writing:  # subgraphs may finish at the same time
+                if self.parent.view.unfold_for(handed):
+                    self.parent._replace_list()
         self._has_handed_up = True
-        if has_unfolded:
-            self.parent._replace_list()
         if steps:
-            self.parent._from_subgraphs.append(steps)
+            self.parent._tasks.subgraph_compacted(steps)
 
     def _occasion(self, error: Exception | None, is_finished: bool) -> Occasion:
         view = self.view
@@ -268,29 +212,20 @@ class Run:
         return Occasion(unanswered=self._input.unanswered(view.items, may_cut_results=True))
 
     def _store_view(self, occasion: Occasion) -> None:
-        scope, view, channel = self.scope, self.view, self._channel
-        assert channel
-        is_stale = self._replaced_at == self._loop.checkpoint_id
-        outline = view.outline if scope.settings.full_state else None
-        if not scope.settings.full_state:
-            is_stale |= self.saves.last_fold is not view.fold
-        if self.saves.last_id and not scope.thread.is_deleted:
+        scope, view, saves, full_state = self.scope, self.view, self.saves, self.scope.settings.full_state
+        is_stale = self._replaced_at == self._loop.checkpoint_id or not (full_state or saves.last_fold is view.fold)
+        outline, summary = view.outline if full_state else None, view.summary or self._first_summary
+        if (channel := self._channel) and saves.last_id and not scope.thread.is_deleted:
             if outline:
-                write_record(scope.store, scope.at(self.saves.last_id), outline_record(channel, outline), view.overhead)
+                write_record(scope.store, scope.at(saves.last_id), outline_record(channel, outline), view.overhead)
             if is_delta(self._loop.channels[channel]) and not is_stale:
-                write_record(scope.store, scope.at(self.saves.last_id), check_record(channel, check_of(view.stored)))
-        summary = view.summary or self._first_summary
+                write_record(scope.store, scope.at(saves.last_id), check_record(channel, check_of(view.stored)))
         # A run that saved nothing may have an update in its channel that is still only a pending write.
-        has_saved = not self._loaded or self.saves.last_id != self._loaded_id
-        stop = Stop(
-            self.saves.last_id,
-            view if has_saved else None,
-            self.saves.last_sends,
-            Loaded(summary and Clue(summary.item), outline),
-        )
+        own = view if not self._loaded or saves.last_id != self._loaded_id else None
+        stop = Stop(saves.last_id, own, saves.last_sends, Loaded(summary and Clue(summary.item), outline))
         settle_unasked(scope, view, occasion, is_stale, stop)
-        if self._loop.is_finished and self.saves.last_fold is view.fold and not (is_stale or scope.settings.full_state):
-            scope.state.left = Left(self.saves.last_id, len(view.short), view.meter.reading_of(view.short))
+        if self._loop.is_finished and saves.last_fold is view.fold and not (is_stale or full_state):
+            scope.state.left = Left(saves.last_id, len(view.short), view.meter.reading_of(view.short))
 
 
 def run_in(engine: Engine, config: RunnableConfig, any_namespace: bool = False) -> Run | None:

@@ -8,6 +8,7 @@ from ..plan.goal import LOWEST_TO_LEARN_FROM, Goal
 from ..plan.refusals import refusal_in
 from .engine import Scope
 from .gauge import Gauge, is_due
+from .job import Step
 from .planning import Snapshot, plan
 from .view import View
 
@@ -106,8 +107,12 @@ def _compact(view: View, goal: Goal, gauge: Gauge, occasion: Occasion, may_go_on
     return step is not None and view.take(step, occasion.running)
 
 
+def ready_for(view: View) -> Step | None:
+    """A plan that is paid for, and that this view has not taken yet."""
+    step = view.job.ready if view.scope.thread.has_plans else None
+    return None if step is None or any(step.unsaved is taken.unsaved for taken in view.steps) else step
+
+
 def _take_ready(view: View, occasion: Occasion) -> bool:
-    step = view.job.ready
-    if step is None or any(step.unsaved is taken.unsaved for taken in view.steps):
-        return False
-    return view.take(step, occasion.running)
+    step = ready_for(view)
+    return step is not None and view.take(step, occasion.running)

@@ -79,9 +79,8 @@ class Thread:
         return self._jobs.get(origin) or self._jobs.setdefault(origin, Job())
 
     @property
-    def has_jobs(self) -> bool:
-        """Any that is planning, or has a plan ready. Most steps ask no more than this."""
-        return bool(self._jobs) and any(job.ready or job.is_planning for job in list(self._jobs.values()))
+    def has_plans(self) -> bool:
+        return bool(self._jobs) and any(job.ready for job in list(self._jobs.values()))
 
     def end_turn(self, short: Sequence[Item]) -> None:
         """`short` is the list that the next turn will begin with."""

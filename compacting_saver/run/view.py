@@ -103,6 +103,7 @@ class View:
             new = [item for item in items if id_of(item) not in ids]
         opens_alike = has_grown and self.lead < len(self.short)
         if new and not go_with(self.summary_in_state if opens_alike else summary_of(items, archive), new, archive):
+            self.scope.store.will_block()
             with contextlib.suppress(ArchiveError):  # `history` names the damage. The thread still has to go on.
                 whole = whole_history(items, archive)
                 found = sorted(summaries(items, archive), key=lambda each: each.name.depth)
