@@ -11,7 +11,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 
 from compacting_saver import CompactingSaver
-from compacting_saver.plan.messages import full_text_of
+from compacting_saver.plan.content import full_text_of
 from compacting_saver.plan.tokens import TokenCounter
 
 from .race import CONFIG

@@ -57,7 +57,7 @@ def synthetic(name, length, seed=0):
         fact = (
             FACT.format(rng.choice(_WORDS[:50]), f"K{rng.randrange(10**5):05}") if n % max(1, length // 10) == 0 else ""
         )
-        facts += [fact] * bool(fact)
+        facts += [fact] if fact else []
         if name != "long-run" or not turns:
             turns.append(Turn([HumanMessage(f"{_prose(rng, 20)} {fact}".strip(), id=f"h{n}")]))
         if name != "chat":

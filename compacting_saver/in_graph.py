@@ -7,7 +7,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_stream_writer
 
-from .adapter.channels import list_channel, live_list, overwriting
+from .adapter.channels import list_channel, overwriting
 from .adapter.loop import live_channels, savers_of
 from .adapter.names import DEEPAGENTS_EVENT, PREVIOUS, ROOT
 from .checkpointer import Checkpointer
@@ -78,20 +78,20 @@ def _update(scope: Scope) -> Any:
         scope.reporter.warn_once("channel", message, scope.thread.id, scope.settings.channel)
         return None
     scope.state.has_node = True
-    items = run.shorten_state() if run else _shortened(scope, live_list(channels, scope.settings.channel))
+    items = run.shorten_state() if run else _shortened(scope)
     value = overwriting(channels[name], items) if items else None
     if value is None or name == ROOT:
         return value
     return {name: value, DEEPAGENTS_EVENT: None} if DEEPAGENTS_EVENT in channels else {name: value}
 
 
-def _shortened(scope: Scope, items: list[Item]) -> list[Item] | None:
+def _shortened(scope: Scope) -> list[Item] | None:
     """In a run that could not be joined. A state that must keep the originals has no place for a summary."""
     view, loaded = View(scope, saves_at_once=True), scope.state.loaded
     if scope.settings.full_state:
         return None
     with scope.harmless():
-        is_changed = view.follow(items)
+        is_changed = view.follow(scope.callers_list())
         view.remember(loaded.outline, loaded.clue)
         shorten(view, Occasion(running=True), may_go_on=scope.settings.background)
         for report in view.reports:
@@ -118,7 +118,7 @@ def make_recall_tool(own: Engine | None) -> BaseTool:
 
 def _recalled(scope: Scope, query: str, page: int) -> str:
     """From the run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
-    items = live_list(live_channels(scope.config), scope.settings.channel)
+    items = scope.callers_list()
     run = run_in(scope.engine, scope.config, any_namespace=True)
     is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(run and run.view.steps)
     if not items or (scope.namespace and not is_compacted):

@@ -10,7 +10,6 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from .adapter.channels import live_list
 from .adapter.loop import live_channels
 from .archive.history import whole_history
 from .checkpointer import Checkpointer
@@ -217,7 +216,7 @@ class CompactingSaver(Checkpointer):
 
 def _list(scope: Scope, checkpoint_id: str | None) -> tuple[Messages, object]:
     """A node is given its own run's list, which the store may not have yet."""
-    if not checkpoint_id and (live := live_list(live_channels(scope.config), scope.settings.channel)):
+    if not checkpoint_id and (live := scope.callers_list()):
         return live, object()
     head = requests.exact_head(scope, checkpoint_id)
     return (head.items, head.version) if head else ([], None)

@@ -103,12 +103,9 @@ def with_fields(state: Any, changes: Mapping[str, Any]) -> Any:
 
 def written_to(name: str, update: Any) -> list[Item]:
     """The messages, and removals, that an input or a write has for the list."""
-    if (
-        isinstance(update, list | tuple)
-        and update
-        and all(isinstance(pair, tuple) and pair[0] == name for pair in update)
-    ):
-        update = dict(update)
+    pairs = update if isinstance(update, list | tuple) else ()
+    if pairs and all(isinstance(pair, tuple) and pair[0] == name for pair in pairs):
+        update = dict(pairs)
     if not (isinstance(update, list) or is_message(update) or is_a(update, "Overwrite")):
         update = _list_in(update, name)
     update = update.value if is_a(update, "Overwrite") else update

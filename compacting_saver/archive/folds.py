@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from ..plan.content import mark_of, text_of
 from ..plan.cut import Cut, acknowledged, groups_of, is_waiting
 from ..plan.fold import Fold
-from ..plan.messages import Item, has_unique_ids, id_of, leading_systems, mark_of, role_of, text_of
+from ..plan.messages import Item, has_unique_ids, id_of, leading_systems, role_of
 from ..plan.providers import can_unbind, claude_thinking, rebound, unbound
 from ..plan.standins import (
     ACKNOWLEDGEMENT,

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from ..plan.content import text_of
 from ..plan.fold import Fold
-from ..plan.messages import Item, has_unique_ids, id_of, ids_of, leading_systems, text_of
+from ..plan.messages import Item, has_unique_ids, id_of, ids_of, leading_systems
 from ..plan.providers import rebound
 from ..plan.standins import ID_PREFIX, Name, reference_of, without_name
 from .parts import Archive, ArchiveError, Part

@@ -27,8 +27,9 @@ from ..adapter.channels import (
 )
 from ..adapter.names import DEEPAGENTS_EVENT, DELTA_COUNTERS, PREVIOUS, ROOT, TASKS
 from ..adapter.store import Store
+from ..plan.content import mark_of
 from ..plan.fold import Fold
-from ..plan.messages import Item, as_message, mark_of, role_of
+from ..plan.messages import Item, as_message, role_of
 from .folds import Clue
 from .parts import FORMAT, READABLE_FORMATS, fingerprint
 

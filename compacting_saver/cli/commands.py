@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from .. import CompactingSaver, Compaction, Status
 from ..adapter.store import implements
-from ..plan.messages import Item, as_message, calls_of, content_of, field, full_text_of, id_of, role_of, to_json
+from ..plan.content import full_text_of
+from ..plan.messages import Item, as_message, calls_of, content_of, field, id_of, role_of, to_json
 from ..reports import as_dict
 from .interrupts import uninterrupted
 from .stores import KEY_VARIABLE, Database, opened
@@ -40,11 +41,8 @@ def explain(error: Exception) -> str:
         return f"the store is encrypted; set {KEY_VARIABLE}"
     if "MAC check failed" in text:
         return f"{KEY_VARIABLE} is not the key that the store was encrypted with"
-    return (
-        text.partition("\n")[0]
-        if isinstance(error, UserError | ImportError)
-        else f"{type(error).__name__}: {text}".partition("\n")[0]
-    )
+    kind = "" if isinstance(error, UserError | ImportError) else f"{type(error).__name__}: "
+    return kind + text.partition("\n")[0]
 
 
 def _saver(database: Database, options: Namespace) -> CompactingSaver:
@@ -126,8 +124,8 @@ def _inspect_store(options: Namespace) -> int:
         )
         print("[" if options.json else row(*columns), end="")
         for i, cells in enumerate(sizes.execute("SELECT * FROM sizes ORDER BY tokens DESC, thread_id")):
-            entry = f"{',' * bool(i)}\n{json_line(dict(zip(columns, cells, strict=True)))}"
-            print(entry if options.json else f"\n{row(*cells)}", end="")
+            line = json_line(dict(zip(columns, cells, strict=True))) if options.json else row(*cells)
+            print("," if options.json and i else "", line, sep="\n", end="")
         print("\n]" if options.json else "")
     return int(sweep.failures > 0)
 
@@ -136,13 +134,8 @@ def _inspect_thread(options: Namespace) -> int:
     with _thread(options) as (saver, config, status):
         compactions = saver.compactions(config)
     if options.json:
-        sizes = {
-            "thread_id": options.thread,
-            "messages": status.messages,
-            "tokens": status.tokens,
-            "summary": status.summary,
-        }
-        print(json_line(sizes | {"compactions": [*map(as_dict, compactions)]}))
+        sizes = {"thread_id": options.thread, "messages": status.messages, "tokens": status.tokens}
+        print(json_line(sizes | {"summary": status.summary, "compactions": [*map(as_dict, compactions)]}))
         return 0
     print(one_line(f"Thread {options.thread}: {status.messages:,} messages, {status.tokens:,} tokens"))
     print(f"\n{row(*_SIZES, 'when, why and how')}" if compactions else "It has not been compacted.")

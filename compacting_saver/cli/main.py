@@ -26,11 +26,9 @@ def _amount(text: str) -> tuple[str, float]:
     if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not like tokens:32000, messages:200 or fraction:0.7")
     number = float(found[2].replace(",", "")) * {"k": 1000, "%": 0.01, None: 1}[found[3]]
-    return (
-        (found[1], number)
-        if found[1] == "fraction"
-        else (f"{found[1]}s", int(number) if number.is_integer() else number)
-    )
+    if found[1] == "fraction":
+        return "fraction", number
+    return f"{found[1]}s", int(number) if number.is_integer() else number
 
 
 def _model(text: str) -> str:

@@ -49,10 +49,8 @@ def opened(store: str, writable: bool) -> Iterator[Database]:
     if url and scheme in ("postgres", "postgresql"):
         opening, typed_table = _postgres(f"postgresql://{url[2]}", writable), "checkpoint_blobs"
     elif scheme in (None, "sqlite"):
-        opening, typed_table = (
-            _sqlite(Path(url[2].removeprefix("/") if url else store).expanduser(), writable),
-            "checkpoints",
-        )
+        path = Path(url[2].removeprefix("/") if url else store).expanduser()
+        opening, typed_table = _sqlite(path, writable), "checkpoints"
     else:
         raise UserError(
             f"{scheme}:// is not a kind of store that this command opens; give a SQLite path or a postgresql:// URL"

@@ -10,7 +10,8 @@ from typing import Any
 
 from langchain_core.messages import RemoveMessage
 
-from .messages import Item, has_unique_ids, id_of, is_same, mark_of, role_of
+from .content import mark_of
+from .messages import Item, has_unique_ids, id_of, is_same, role_of
 from .providers import rebound, unbound
 from .standins import name_of, reference_of
 
@@ -99,7 +100,8 @@ class Fold:
         unused = {key: deque(places) for key, places in self._places.items()}
         places = [self._place(item, unused) for item in written]
         summary = next((j for j, item in enumerate(self.after) if item is self.summary), -1)
-        owed = deque(self.evicted if any(j == summary for j, m in zip(places, written) if not _removes(m)) else ())  # noqa: B905
+        has_summary = any(j == summary and not _removes(item) for j, item in zip(places, written, strict=True))
+        owed = deque(self.evicted if has_summary else ())
         last = max(n for n, j in enumerate(places) if j is not None)
         undone: list[Any] = []
         for n, (item, j) in enumerate(zip(written, places, strict=True)):

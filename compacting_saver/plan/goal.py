@@ -1,12 +1,23 @@
 """What a compaction is asked to do."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .limits import WINDOW_SHARE, Size, Trigger
 
 USUAL_SUMMARY = 4000
 """The most tokens, or a quarter of the trigger where that is more, up to three times as many."""
 LOWEST_TO_LEARN_FROM = 256
+
+
+class Overflow(NamedTuple):
+    """A request that the model refused for its size."""
+
+    tokens: int
+    room: int | None
+    """What the error gave as the model's limit."""
+    is_certain: bool
+    """Only then does it set a limit for the thread."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +43,13 @@ class Goal:
     def longest_summary(self) -> int:
         return self.summary_tokens or min(max(USUAL_SUMMARY, self.trigger.tightest.tokens // 4), 3 * USUAL_SUMMARY)
 
-    def after_overflow(self, failed: int, stated: int | None, learn: bool) -> "Goal":
-        """Aim well below the size that `failed`. With no window to go by, keep next to nothing."""
+    def after_overflow(self, overflow: Overflow) -> "Goal":
+        """Aim well below the size that failed. With no window to go by, keep next to nothing."""
+        failed, stated = overflow.tokens, overflow.room
         window = min(filter(None, [stated, self.window, failed]), default=1)
         ceiling = max(1, int(WINDOW_SHARE * window))
         # A list far below the window that the error stated was not its cause, and says nothing of how long one may be.
-        is_cause = learn and failed >= max(LOWEST_TO_LEARN_FROM, (stated or 0) // 2)
+        is_cause = overflow.is_certain and failed >= max(LOWEST_TO_LEARN_FROM, (stated or 0) // 2)
         trigger = self.trigger.lowered(ceiling)
         goal = replace(self, trigger=trigger, keep=None, unanswered=0, ceiling=ceiling if is_cause else self.ceiling)
         if window < failed:

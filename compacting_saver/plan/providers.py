@@ -4,20 +4,8 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from .messages import (
-    CALLS,
-    Item,
-    blocks_of,
-    changed,
-    content_of,
-    field,
-    is_screenshot,
-    parse_json,
-    role_of,
-    text_of,
-    to_json,
-    unwrapped,
-)
+from .content import is_screenshot, text_of
+from .messages import CALLS, Item, blocks_of, changed, content_of, field, parse_json, role_of, to_json, unwrapped
 
 _SET_ASIDE = "compacting_saver"
 """The key of `response_metadata` that holds what `unbound` took out. No provider is sent metadata."""

@@ -2,10 +2,11 @@
 
 from functools import partial
 
+from .content import text_of
 from .cut import Cut, Layout, is_waiting
 from .goal import Goal
 from .limits import FULL_WINDOW, Size
-from .messages import calls_of, text_of
+from .messages import calls_of
 from .providers import can_shorten
 from .standins import ACKNOWLEDGEMENT, Rewrite, placeholder, reference_of, takes_id
 from .tokens import TokenCounter, clip

@@ -14,18 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from .messages import (
-    Item,
-    changed,
-    content_of,
-    field,
-    id_of,
-    leading_systems,
-    mark_of,
-    message_like,
-    role_of,
-    unwrapped,
-)
+from .content import mark_of
+from .messages import Item, changed, content_of, field, id_of, leading_systems, message_like, role_of, unwrapped
 from .providers import shortened, text_key
 
 ID_PREFIX = "compacted-"

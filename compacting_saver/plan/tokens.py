@@ -9,7 +9,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
-from .messages import Item, as_message, full_text_of, plain_text_of, text_of, unsaid
+from .content import full_text_of, plain_text_of, text_of, unsaid
+from .messages import Item, as_message
 
 MESSAGE_TOKENS = 4
 """The role and delimiters around each message."""

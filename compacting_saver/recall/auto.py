@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from ..archive.history import is_note, original, summary_of
 from ..archive.parts import Archive
+from ..plan.content import full_text_of, mark_of, text_of
 from ..plan.cut import request_in
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.limits import Limits
-from ..plan.messages import Item, field, full_text_of, id_of, mark_of, role_of, text_of
+from ..plan.messages import Item, field, id_of, role_of
 from ..plan.providers import unbound
 from ..plan.standins import ACKNOWLEDGEMENT, Name, checksum, name_of, reference_of, stand_in
 from ..plan.tokens import TokenCounter

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ..archive.history import is_note, is_tidy, original, summary_of, whole_history
 from ..archive.parts import Archive, Part
 from ..caches import ThreadCache
-from ..plan.messages import Item, field, full_text_of, id_of, is_same, role_of
+from ..plan.content import full_text_of
+from ..plan.messages import Item, field, id_of, is_same, role_of
 from ..plan.standins import origin_of
 from ..plan.words import folded
 from .index import Index

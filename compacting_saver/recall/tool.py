@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 
 from ..archive.parts import Archive
+from ..plan.content import full_text_of
 from ..plan.limits import Limits
-from ..plan.messages import Item, calls_of, field, full_text_of, id_of, role_of
+from ..plan.messages import Item, calls_of, field, id_of, role_of
 from ..plan.standins import REFERENCE, reference_of
 from ..plan.tokens import clip
 from ..plan.words import folded

@@ -5,7 +5,6 @@ import contextlib
 import copy
 import os
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,12 +14,15 @@ from typing import Any, TypeVar
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from ..adapter.channels import live_list
 from ..adapter.codec import Encoder
+from ..adapter.loop import live_channels
 from ..adapter.names import PRIVATE_KEY
 from ..adapter.store import Store, WouldBlock, address, running_loop
 from ..archive.pages import Pager
 from ..archive.parts import Archive, Part
 from ..archive.records import Head
+from ..plan.messages import Item
 from ..recall.search import Searcher
 from ..reports import Compaction, Reporter, describe
 from ..settings import Settings
@@ -49,7 +51,8 @@ class Shared:
         self.jobs = Workers(16 if self._settings.background else 64)
         # Two pools for async callers, so that a read never queues behind those who wait for a model.
         self.readers, self.waiters = Workers(64), Workers(256)
-        self.needed_loops: Counter[asyncio.AbstractEventLoop | None] = Counter()
+        self.needed_loops: list[asyncio.AbstractEventLoop | None] = []
+        """One for each job that has yet to end: the event loop that must keep running for it, if any."""
 
 
 def _after_fork() -> None:
@@ -86,7 +89,7 @@ class Engine:
         return await asyncio.wrap_future(workers.submit(work))
 
     def refuse_to_block(self, method: str) -> None:
-        if (loop := running_loop()) and self.shared.needed_loops[loop]:
+        if (loop := running_loop()) and loop in self.shared.needed_loops:
             raise RuntimeError(f"{method}() would block the event loop that its jobs need; use `await a{method}()`")
 
     def forget(self, thread_id: str) -> None:
@@ -128,6 +131,10 @@ class Scope:
     def head(self, checkpoint_id: str | None = None) -> Head | None:
         return Head.read(self.store, self.at(checkpoint_id), self.settings.channel, self.state.channel)
 
+    def callers_list(self) -> list[Item]:
+        """The list of the running graph whose task has this config, if any. To a subgraph, that is its parent's."""
+        return live_list(live_channels(self.config), self.settings.channel)
+
     def can_archive(self) -> bool:
         shared = self.engine.shared
         if not shared.honours_namespaces:
@@ -138,13 +145,12 @@ class Scope:
         return shared.honours_namespaces
 
     def in_background(self, job: Job, work: Callable[[], object], queue: bool) -> None:
-        shared = self.engine.shared
-        summarizer = self.settings.summarizer
-        loop = self.store.needed_loop or (self.store.loop if summarizer and summarizer.only_async else None)
-        needed = Counter([loop] if self.settings.background else ())
+        shared, summarizer = self.engine.shared, self.settings.summarizer
+        loop = self.store.loop if summarizer and summarizer.only_async else self.store.needed_loop
+        needed, needed_loops = loop if self.settings.background else None, shared.needed_loops
 
         def submit(on_worker: Callable[[], None]) -> None:
-            shared.needed_loops += needed
+            needed_loops.append(needed)
             shared.jobs.submit(on_worker)
 
         def harmless_work() -> None:
@@ -152,18 +158,18 @@ class Scope:
                 with self.harmless():
                     work()
             finally:
-                shared.needed_loops -= needed
+                needed_loops.remove(needed)
 
         job.start(submit, harmless_work, self.namespace if queue else None)
 
     @contextlib.contextmanager
-    def harmless(self, reason: str = "trigger") -> Iterator[None]:
+    def harmless(self) -> Iterator[None]:
         """No fault of ours fails a turn."""
         try:
             yield
         except Exception as error:
             self.store.will_block()
-            self.report_fault(reason, error)
+            self.report_fault("trigger", error)
 
     def report_fault(self, reason: str, error: Exception) -> None:
         self.reporter.fault(self.thread.id, "was not compacted, and is as it was", error)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.base import CheckpointTuple
 
-from ..adapter.channels import find_slot, is_per_call, live_list, pending_lists, written_to
-from ..adapter.loop import Caller, live_channels
+from ..adapter.channels import find_slot, is_per_call, pending_lists, written_to
+from ..adapter.loop import Caller
 from ..archive.folds import Clue
 from ..archive.records import Head, Served, applied, served
 from ..plan.messages import Item, id_of
@@ -52,7 +52,7 @@ def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -
     if wants_all:
         is_changed |= bool(summary) and view.unfold()
     else:
-        theirs = live_list(live_channels(scope.config), name) if is_unjoined and scope.namespace else []
+        theirs = scope.callers_list() if is_unjoined and scope.namespace else []
         is_changed |= view.become_copy_of(theirs) or view.unfold_for([*written, *_naming_old_ones(suspect, head.items)])
     if is_unjoined:
         outline = view.outline or found.outline

@@ -24,9 +24,8 @@ def prune(scope: Scope, sweep: bool = True) -> None:
         if build_in_erasures(store, left):
             store.call("prune", [thread.id], strategy="keep_latest")
             left = store.verbatim().everything_in(thread.id)
-        if not any(run.scope is not scope for run in list(thread.runs)) and drop_unreferenced_parts(
-            scope.archive(), left
-        ):
+        has_other_runs = any(run.scope is not scope for run in list(thread.runs))
+        if not has_other_runs and drop_unreferenced_parts(scope.archive(), left):
             store.call("prune", [thread.id], strategy="keep_latest")
             scope.engine.forget(thread.id)
 

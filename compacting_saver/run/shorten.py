@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..archive.folds import can_take_effect
-from ..plan.goal import LOWEST_TO_LEARN_FROM, Goal
+from ..plan.goal import LOWEST_TO_LEARN_FROM, Goal, Overflow
 from ..plan.refusals import refusal_in
 from .engine import Scope
 from .gauge import Gauge, is_due
@@ -14,14 +14,6 @@ from .view import View
 
 ATTEMPTS = 4
 """A plan may go stale while it is made, or leave the list over the trigger if it was begun early."""
-
-
-class Overflow(NamedTuple):
-    tokens: int
-    room: int | None
-    """What the error gave as the model's limit."""
-    is_certain: bool
-    """Only then does it set a limit for the thread."""
 
 
 class Occasion(NamedTuple):
@@ -58,7 +50,7 @@ def goal_for(view: View, occasion: Occasion, gauge: Gauge, due: float = 1.0) -> 
             return None
         reason = "catch-up"
     goal = Goal(reason, gauge.trigger, limits.keep, limits.window, occasion.running, occasion.unanswered, gauge.ceiling)
-    return goal.after_overflow(*occasion.overflow) if occasion.overflow else goal
+    return goal.after_overflow(occasion.overflow) if occasion.overflow else goal
 
 
 def snapshot_of(view: View, gauge: Gauge) -> Snapshot:

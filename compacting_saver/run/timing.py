@@ -2,8 +2,9 @@
 
 import time
 
+from ..plan.content import mark_of
 from ..plan.limits import BOUND
-from ..plan.messages import Item, id_of, mark_of, role_of
+from ..plan.messages import Item, id_of, role_of
 
 
 class Input:

@@ -6,8 +6,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 
-from ..adapter.channels import ends_run, find_slot, is_per_call, live_list, message_channels, stops_run
-from ..adapter.loop import live_channels
+from ..adapter.channels import ends_run, find_slot, is_per_call, message_channels, stops_run
 from ..adapter.names import ERROR, INTERRUPT
 from ..archive.history import summaries
 from ..plan.limits import BOUND
@@ -72,11 +71,7 @@ def _at_rest(
         items, is_stale = head.items, head.slot.is_delta
     view = View(scope, saves_at_once=False)
     has_come_back = view.follow(items)
-    if (
-        scope.namespace
-        and not error
-        and view.is_copy_of(live_list(live_channels(scope.config), scope.settings.channel))
-    ):
+    if scope.namespace and not error and view.is_copy_of(scope.callers_list()):
         return  # it takes its parent's summary when it is next loaded
     if is_run and has_come_back and len(summaries(items, view.archive)) == 1 and len(items) > len(view.items):
         state.resends += 1

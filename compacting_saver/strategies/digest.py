@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.messages import calls_of, text_of
+from ..plan.content import text_of
+from ..plan.messages import calls_of
 from ..plan.tokens import estimate
 from ..plan.words import COMMON, UNSPACED_RUN, identifiers, pairs, without_secrets
 from . import cues
@@ -39,14 +40,14 @@ class Digest:
         choice.take(choice.rules(), 0.5)
         choice.take(choice.pieces_of(EARLIER), 0.7)
         is_chat = _is_between_two_people(messages)
-        choice.take(choice.telling("user", cues.STATED), 0.25 if is_chat else 0.5)
+        choice.take(choice.telling("user", cue=cues.STATED), 0.25 if is_chat else 0.5)
         choice.take(choice.calls(failed=True), 0.25)
         if is_chat:
             choice.take(choice.telling("user"), 0.4)
             choice.take(choice.telling("user", "assistant"))
         else:
             choice.take(choice.identified(), 0.5)
-            choice.take(choice.telling("user", cues.FIRST_PERSON), 0.4)
+            choice.take(choice.telling("user", cue=cues.FIRST_PERSON), 0.4)
             choice.take(choice.requests())
             choice.take(choice.identified())
             choice.take(choice.calls())
@@ -159,10 +160,9 @@ class _Choice:
             if first is not None:
                 yield line, [first]
 
-    def telling(self, *wanted: str | cues.Cue) -> Iterable[Excerpt]:
+    def telling(self, *speakers: str, cue: cues.Cue | None = None) -> Iterable[Excerpt]:
         """The sentences of these speakers, with this cue if one is given, that say the most for their length."""
-        cue = next((each for each in wanted if not isinstance(each, str)), None)
-        lines = [line for line in reversed(self._lines) if line.kind in wanted]
+        lines = self._newest(*speakers)
         found = [(line, i) for line in lines for i, text in enumerate(line.pieces) if not cue or _states(text, cue)]
         found.sort(key=lambda each: self._worth(each[0].pieces[each[1]]), reverse=True)
         yield from ((line, [i]) for line, i in found if line.kind == "user" or len(_terms(line.pieces[i])) > 1)

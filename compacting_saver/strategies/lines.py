@@ -5,11 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.messages import blocks_of, calls_of, parse_arguments, parse_json, role_of, text_of, to_json
+from ..plan.content import text_of
+from ..plan.messages import blocks_of, calls_of, parse_arguments, parse_json, role_of, to_json
 from ..plan.words import identifiers, sentences, without_secrets
 from .cues import RELATIVE_DATE
 
@@ -63,7 +65,7 @@ class Line:
         if self.kind in (PLAN, EARLIER):
             return f"{self.label} {_GAP.join(pieces)}"
         text = pieces[0]
-        for before, i in zip(chosen, chosen[1:], strict=False):  # noqa: RUF007
+        for before, i in pairwise(chosen):
             text += (" " if i == before + 1 and i not in self.gaps else _GAP) + self.pieces[i]
         if self.since and RELATIVE_DATE.search(text):
             speaker, _, name = self.label.partition(":")

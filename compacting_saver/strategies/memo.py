@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.messages import mark_of
+from ..plan.content import mark_of
 
 
 def _marks(messages: Sequence[BaseMessage]) -> list[int]:

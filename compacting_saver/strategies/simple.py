@@ -6,7 +6,8 @@ from typing import Protocol, runtime_checkable
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.messages import speakers, text_of
+from ..plan.content import text_of
+from ..plan.messages import speakers
 
 
 @dataclass(frozen=True)

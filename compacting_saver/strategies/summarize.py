@@ -9,8 +9,9 @@ from typing import Protocol
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
+from ..plan.content import full_text_of, text_of, unsaid
 from ..plan.goal import USUAL_SUMMARY
-from ..plan.messages import changed, full_text_of, speakers, text_of, unsaid
+from ..plan.messages import changed, speakers
 from ..plan.refusals import refusal_by_words
 from ..plan.tokens import clip
 from .answers import NoSummary
