@@ -221,12 +221,10 @@ def test_a_thread_id_need_not_be_a_string(store):
     assert store.call(saver, "history", config) == transcript(6)
 
 
-def test_the_inner_saver_stores_the_very_bytes_that_it_would_have_made_itself():
+@pytest.mark.parametrize("artifact", [{"at": [1, 2]}, {"when": datetime(2020, 1, 1), "at": (1, 2)}])
+def test_the_inner_saver_stores_the_very_bytes_that_it_would_have_made_itself(artifact):
     inner = InMemorySaver()
-    saver, odd = (
-        CompactingSaver(inner),
-        result(0).model_copy(update={"artifact": {"when": datetime(2020, 1, 1), "at": (1, 2)}}),
-    )
+    saver, odd = CompactingSaver(inner), result(0).model_copy(update={"artifact": artifact})
     graph = chat(saver)
     graph.update_state(
         CONFIG, {"messages": [user(0), call(0, city="Oslo"), odd, *transcript(range(10, 20))]}, as_node="model"
