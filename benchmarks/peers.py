@@ -1,7 +1,7 @@
 """The contenders, each set up as its own docs say, around the same `create_agent` where it can be."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from agentstate_reducer import MessageReducer, ReducerConfig
 from agentstate_reducer.langgraph import ReducingSaver
@@ -13,7 +13,7 @@ from langchain.agents.middleware import AgentMiddleware, SummarizationMiddleware
 from langchain_core.messages import HumanMessage, get_buffer_string, trim_messages
 from langchain_core.messages.utils import count_tokens_approximately
 from langgraph.channels import DeltaChannel
-from langgraph.graph import add_messages
+from langgraph.graph import START, StateGraph, add_messages
 from langmem.short_term import SummarizationNode
 
 from compacting_saver import CompactingSaver
@@ -112,6 +112,21 @@ class _DeltaState(AgentState):
     messages: Annotated[list, DeltaChannel(_merge)]
 
 
+def _append_dicts(state, written):
+    return [*state, *({"role": message.type, "content": message.content} for message in written)]
+
+
+class _DictState(TypedDict):
+    messages: Annotated[list, _append_dicts]
+
+
+def _dict_chat(setup, saver):
+    """As light as a graph gets: one node, which calls no model through LangChain."""
+    reply = setup.script.model.respond
+    builder = StateGraph(_DictState).add_node("model", lambda state: {"messages": [reply(state["messages"])]})
+    return builder.add_edge(START, "model").compile(saver)
+
+
 BARE, MIDDLEWARE, OURS = "bare saver", "SummarizationMiddleware", "ours"
 UNTRIMMED = f"{MIDDLEWARE}, untrimmed"
 """By default it reads only the last 4,000 tokens, from a human message on: in one long run, nothing."""
@@ -132,7 +147,8 @@ PEERS = {
 }
 VARIANTS = {
     PRUNING: lambda s: s.agent(s.ours(time_travel=False)),
-    "ours, full_state": lambda s: s.agent(s.ours(full_state=True)),
+    "ours, dicts": lambda s: _dict_chat(s, s.ours()),
+    "bare saver, dicts": lambda s: _dict_chat(s, s.inner),
     "ours, background": lambda s: s.agent(s.ours(background=True)),
     "ours, DeltaChannel": lambda s: s.agent(s.ours(), state_schema=_DeltaState),
     "bare saver, DeltaChannel": lambda s: s.agent(state_schema=_DeltaState),

@@ -79,15 +79,17 @@ def storage(open_store, quick):
 
 def below_the_trigger(open_store, quick):
     """With the default trigger, which has to count tokens. The median of each turn's ratio sets pauses aside."""
-    for name, turns in (("chat", 5), ("chat", 80), ("tool-heavy", 80)):
+    usual = [("chat", 5, ""), ("chat", 80, ""), ("tool-heavy", 80, "")]
+    for name, turns, variant in [*usual, ("chat", 80, ", DeltaChannel"), ("chat", 80, ", dicts")]:
         ratios = []
         for seed in range((40 if quick else 240) // turns or 1):
             work = synthetic(name, turns, seed)
-            with lined_up(open_store, [BARE, OURS], work, ..., None) as (bare, ours):
+            with lined_up(open_store, [BARE + variant, OURS + variant], work, ..., None) as (bare, ours):
                 take_turns([bare, ours], work.turns)
                 assert not ours.summarizer.requests, "the thread was meant to stay below the trigger"
                 ratios += [a / b for a, b in zip(ours.cpu, bare.cpu, strict=True)]
-        yield _row(f"CPU below the trigger, {turns} turns of {name} / the bare saver", statistics.median(ratios), 1.05)
+        measure = f"CPU below the trigger, {turns} turns of {name}{variant} / the bare saver"
+        yield _row(measure, statistics.median(ratios), 1.05)
 
 
 def waiting(open_store, quick):
