@@ -10,7 +10,7 @@ import concurrent.futures
 import contextlib
 import inspect
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -35,6 +35,14 @@ class WouldBlock(BaseException):
 
 class LoopStopped(Exception):
     """The event loop ended before the call did, as happens between two calls of `asyncio.run`."""
+
+
+class Write(NamedTuple):
+    """The arguments of `put_writes`."""
+
+    config: RunnableConfig
+    writes: Sequence[tuple[str, Any]]
+    task_id: str
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

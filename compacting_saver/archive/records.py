@@ -26,7 +26,7 @@ from ..adapter.channels import (
     read_list,
 )
 from ..adapter.names import DEEPAGENTS_EVENT, DELTA_COUNTERS, PREVIOUS, ROOT, TASKS
-from ..adapter.store import Store
+from ..adapter.store import Store, Write
 from ..plan.content import mark_of
 from ..plan.fold import Fold
 from ..plan.messages import Item, as_message, role_of
@@ -202,9 +202,9 @@ def outline_record(channel: str, outline: Outline) -> Record:
     return {"channel": channel, "outline": list(outline), "time": time.time()}
 
 
-def write_record(store: Store, config: RunnableConfig, record: Record, overhead: int = 0) -> None:
+def as_write(config: RunnableConfig, record: Record, overhead: int = 0) -> Write:
     """Processes that race to replace one version of a list use one task id, so the first record stands."""
     checkpoint_id = config["configurable"]["checkpoint_id"]
     race = f"{CHANNEL}/{checkpoint_id}/{record['channel']}/{record.get('base', uuid.uuid4())}"
     record = {"format": FORMAT, "checkpoint": checkpoint_id, "overhead": overhead, **record}
-    store.write(config, [(CHANNEL, record)], str(uuid.uuid5(uuid.NAMESPACE_URL, race)))
+    return Write(config, [(CHANNEL, record)], str(uuid.uuid5(uuid.NAMESPACE_URL, race)))

@@ -171,6 +171,14 @@ class Scope:
             self.store.will_block()
             self.report_fault("trigger", error)
 
+    @contextlib.contextmanager
+    def logging_faults(self, consequence: str) -> Iterator[None]:
+        """For work that is no compaction, and that the thread can do without."""
+        try:
+            yield
+        except Exception as error:
+            self.reporter.fault(self.thread.id, consequence, error)
+
     def report_fault(self, reason: str, error: Exception) -> None:
         self.reporter.fault(self.thread.id, "was not compacted, and is as it was", error)
         self.reporter.announce(self.report(reason, error))

@@ -58,10 +58,8 @@ def prune_as_it_goes(scope: Scope, view: View, loaded: Name | None, steps: Seque
         return
 
     def work() -> None:
-        try:
+        with scope.logging_faults("was not pruned this time"):
             prune(scope, sweep)
-        except Exception as error:
-            scope.reporter.fault(scope.thread.id, "was not pruned this time", error)
 
     if scope.settings.background:
         scope.in_background(scope.thread.job("prune"), work, queue=True)

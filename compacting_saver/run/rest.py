@@ -8,7 +8,7 @@ from ..adapter.channels import is_at_rest, map_lists
 from ..adapter.names import TASKS
 from ..archive.folds import can_take_effect
 from ..archive.parts import is_private
-from ..archive.records import Head, check_of, check_record, outline_record, write_record
+from ..archive.records import Head, as_write, check_of, check_record, outline_record
 from ..plan.messages import are_same
 from .engine import Scope
 from .gauge import Gauge, is_due
@@ -117,7 +117,7 @@ def commit(
 
     def write_records() -> None:
         for record in records:
-            write_record(store, head.saved.config, record, overhead)
+            store.write(*as_write(head.saved.config, record, overhead))
 
     with scope.thread.writing:
         latest = None if scope.thread.is_deleted else scope.head(checkpoint_id)

@@ -12,8 +12,9 @@ from ..adapter.channels import (
 )
 from ..adapter.loop import Loop
 from ..adapter.names import DEEPAGENTS_EVENT, ERROR, PREVIOUS
+from ..adapter.store import Write
 from ..archive.folds import Clue
-from ..archive.records import Served, check_of, check_record, outline_record, write_record
+from ..archive.records import Served, as_write, check_of, check_record, outline_record
 from ..plan.messages import Item
 from ..reports import as_event
 from .engine import Engine, Scope
@@ -49,12 +50,14 @@ class Run:
         self._has_handed_up = False
         self._failed_tokens = 0
         """The size of the list with which a subgraph failed."""
+        self._check: Write | None = None
+        """A delta channel's checksum. Every turn writes one, so an async run does that last, and needs no worker."""
         self.is_joined = True
 
     def join(self) -> None:
-        engine, is_async = self.scope.engine, self._loop.is_async
+        step, end = (self._astep, self._aend) if self._loop.is_async else (self._sync_step, self._sync_end)
         self.scope.thread.runs.add(self)
-        self._loop.join(engine.key, self, *((self._astep, self._aend) if is_async else (self._sync_step, self._end)))
+        self._loop.join(self.scope.engine.key, self, step, end)
 
     # Before each step.
 
@@ -151,8 +154,17 @@ class Run:
 
     # At the end.
 
+    def _sync_end(self, error: BaseException | None) -> None:
+        self._end(error)
+        if self._check and not self.scope.thread.is_deleted:
+            with self.scope.logging_faults("has no checksum of its list"):
+                self.scope.store.saver.put_writes(*self._check)
+
     async def _aend(self, error: BaseException | None) -> None:
         await self.scope.engine.attempt(lambda: self._end(error), may_wait=True)
+        if self._check and not self.scope.thread.is_deleted:
+            with self.scope.logging_faults("has no checksum of its list"):
+                await self.scope.store.saver.aput_writes(*self._check)
 
     def _end(self, error: BaseException | None) -> None:
         scope = self.scope
@@ -216,10 +228,11 @@ class Run:
         is_stale = self._replaced_at == self._loop.checkpoint_id or not (full_state or saves.last_fold is view.fold)
         outline, summary = view.outline if full_state else None, view.summary or self._first_summary
         if (channel := self._channel) and saves.last_id and not scope.thread.is_deleted:
+            at = scope.at(saves.last_id)
             if outline:
-                write_record(scope.store, scope.at(saves.last_id), outline_record(channel, outline), view.overhead)
+                scope.store.write(*as_write(at, outline_record(channel, outline), view.overhead))
             if is_delta(self._loop.channels[channel]) and not is_stale:
-                write_record(scope.store, scope.at(saves.last_id), check_record(channel, check_of(view.stored)))
+                self._check = as_write(at, check_record(channel, check_of(view.stored)))
         # A run that saved nothing may have an update in its channel that is still only a pending write.
         own = view if not self._loaded or saves.last_id != self._loaded_id else None
         stop = Stop(saves.last_id, own, saves.last_sends, Loaded(summary and Clue(summary.item), outline))

@@ -275,11 +275,9 @@ class View:
             then()
         for each in unsaved:
             each.is_saved = True
-            try:
-                if each.report or each.parts:
+            if each.report or each.parts:
+                with self.scope.logging_faults("has a compaction that is not in its log"):
                     self.archive.log(as_dict(each.report) if each.report else {}, each.parts)
-            except Exception as error:
-                self.scope.reporter.fault(self.scope.thread.id, "has a compaction that is not in its log", error)
 
     def announce(self, steps: Sequence[Step]) -> None:
         for step in steps:
