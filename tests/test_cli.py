@@ -1,5 +1,7 @@
 """The command line, on real SQLite and Postgres stores."""
 
+import gc
+import itertools
 import json
 import signal
 import sqlite3
@@ -231,7 +233,14 @@ def test_text_from_the_store_cannot_act_on_the_terminal(open_store, run):
 
 @pytest.mark.parametrize("command", [["inspect"], ["compact", "--trigger", "messages:4"]])
 def test_memory_does_not_grow_with_the_number_of_threads(open_store, command, monkeypatch, tmp_path):
-    peaks = []
+    peaks, calls, status = [], itertools.count(), CompactingSaver.status
+
+    def status_after_collecting(saver, config):
+        if next(calls) % 50 == 0:
+            gc.collect()  # which empties Python's free lists. Until they are full, they look like a leak.
+        return status(saver, config)
+
+    monkeypatch.setattr(CompactingSaver, "status", status_after_collecting)
     for count in (20, 100, 1000):  # the first run loads modules
         store = open_store("sqlite-sync")
         fill(store, **{f"t{n}": transcript(2) for n in range(count)})
@@ -241,7 +250,7 @@ def test_memory_does_not_grow_with_the_number_of_threads(open_store, command, mo
             assert main([command[0], store.location, *command[1:]]) == 0
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 400_000
+    assert peaks[2] < peaks[1] + 200_000
 
 
 def test_ctrl_c_leaves_every_thread_whole(database):

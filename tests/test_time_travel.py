@@ -19,19 +19,18 @@ def store(request, open_store):
     return open_store(request.param)
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("background", "turns", "most"), [(False, 60, 18), (True, 55, 13)])
 @pytest.mark.parametrize("state", BY_ID)
-def test_old_checkpoints_go_and_the_history_stays(store, state, background):
+def test_old_checkpoints_go_and_the_history_stays(store, state, background, turns, most):
+    """With this many parts, not every run prunes. In the background their number varies, but turn 55 always does."""
     saver = CompactingSaver(store.connect(), summarizer(), **SMALL, time_travel=False, background=background)
     graph = chat(saver, state=state)
-    talk(store, graph, 60)
+    talk(store, graph, turns)
     store.call(saver, "flush")
-    assert (
-        len(store.call(graph, "get_state_history", CONFIG)) <= 18
-    )  # of 180; with this many parts, not every run prunes
+    assert len(store.call(graph, "get_state_history", CONFIG)) <= most
     restarted = CompactingSaver(store.connect())
     assert len(loaded(store, chat(restarted, state=state))) < 8
-    assert store.call(restarted, "history", CONFIG) == transcript(60)
+    assert store.call(restarted, "history", CONFIG) == transcript(turns)
 
 
 def test_a_suspended_subgraph_goes_on(store):
