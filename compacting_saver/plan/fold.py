@@ -1,6 +1,5 @@
 """A fold: a list, the shorter list that takes its place, and which message of the one became which of the other."""
 
-import operator
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 from langchain_core.messages import RemoveMessage
 
 from .content import mark_of
-from .messages import Item, has_unique_ids, id_of, is_same, role_of
+from .messages import Item, begins_with, has_unique_ids, id_of, is_same, role_of
 from .providers import rebound, unbound
 from .standins import name_of, reference_of
 
@@ -36,7 +35,7 @@ class Fold:
         """`items` with the fold applied, if they begin with the very objects that it was made of."""
         if not self.before:
             return items
-        if len(items) >= len(self.before) and all(map(operator.is_, self.before, items)):
+        if begins_with(items, self.before):
             return self.after + items[len(self.before) :]
         return None
 

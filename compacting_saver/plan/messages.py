@@ -1,6 +1,7 @@
 """One view of the shapes in which graphs hold messages: objects, dicts and (role, content) pairs."""
 
 import json
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -123,6 +124,11 @@ def is_same(a: Item, b: Item) -> bool:
 
 def are_same(a: Sequence[Item], b: Sequence[Item]) -> bool:
     return len(a) == len(b) and all(map(is_same, a, b))
+
+
+def begins_with(items: Sequence[Item], start: Sequence[Item]) -> bool:
+    """With those very objects, as a list does that has only been added to."""
+    return len(items) >= len(start) and all(map(operator.is_, start, items))
 
 
 def _spelled_out(item: Item) -> str:

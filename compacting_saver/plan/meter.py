@@ -1,10 +1,9 @@
 """What a request weighs: each message's share, and the overhead beside them, as the replies' usage shows."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .messages import Item, blocks_of, field, field_of_each, fields_of, id_of, unwrapped
+from .messages import Item, begins_with, blocks_of, field, field_of_each, fields_of, id_of, unwrapped
 from .standins import name_of, reference_of
 from .tokens import TokenCounter
 
@@ -75,7 +74,7 @@ class Meter:
         return self.listed + self.overhead
 
     def follow(self, items: Sequence[Item]) -> None:
-        has_grown = len(items) >= len(self._items) and all(map(operator.is_, self._items, items))
+        has_grown = begins_with(items, self._items)
         if not has_grown or _marks(self._items[-_LIKELY_EDITED:]) != self._marks[-_LIKELY_EDITED:]:
             self._start_over()
         new = items[len(self._items) :]
@@ -93,7 +92,7 @@ class Meter:
 
     def reading_of(self, items: Sequence[Item]) -> Reading | None:
         """None unless these are the very messages that it has counted."""
-        is_current = len(items) == len(self._items) and all(map(operator.is_, self._items, items))
+        is_current = len(items) == len(self._items) and begins_with(items, self._items)
         return Reading(self.sizes[:], self._opaque[:], self._excess, self._marks[:]) if is_current else None
 
     def resume(self, reading: Reading, items: Sequence[Item]) -> None:

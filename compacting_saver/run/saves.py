@@ -24,7 +24,6 @@ class Saves:
     def __init__(self, scope: Scope, fold: Fold, loaded_id: str) -> None:
         self._scope, self._name = scope, scope.settings.channel
         self._in_use = deque([InUse("", fold, 0)], maxlen=32)
-        self._stores_view = fold is not NO_FOLD and not scope.settings.full_state
         self.last_id = loaded_id
         self.last_fold = NO_FOLD
         """What the list was last stored with."""
@@ -34,9 +33,13 @@ class Saves:
     def in_use(self) -> InUse:
         return self._in_use[-1]
 
+    @property
+    def _stores_view(self) -> bool:
+        """Only once the run has had a fold can a checkpoint differ from the graph's own."""
+        return (len(self._in_use) > 1 or self.in_use.fold is not NO_FOLD) and not self._scope.settings.full_state
+
     def use(self, in_use: InUse) -> None:
         self._in_use.append(in_use)
-        self._stores_view = not self._scope.settings.full_state
 
     def checkpoint(self, checkpoint: Checkpoint, new_versions: ChannelVersions) -> Checkpoint:
         self.last_id, self.last_sends = checkpoint["id"], checkpoint["channel_values"].get(TASKS)

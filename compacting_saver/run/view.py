@@ -1,7 +1,6 @@
 """A graph's list, and the short view of it that the nodes get: keeps the two in step as the list changes."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,7 +11,7 @@ from ..archive.history import Summary, go_with, summaries, summary_of, unfolding
 from ..archive.parts import ArchiveError, Part
 from ..archive.records import Outline
 from ..plan.fold import NO_FOLD, Fold
-from ..plan.messages import Item, id_of, ids_of, leading_systems
+from ..plan.messages import Item, begins_with, id_of, ids_of, leading_systems
 from ..plan.meter import Meter, Reading
 from ..plan.standins import origin_of
 from ..recall.auto import turn_under_way
@@ -96,7 +95,7 @@ class View:
     def follow(self, items: list[Item]) -> bool:
         """Take the list as it is now. True if it had to be put in order, so that the state should get `self.items`."""
         known, archive = self.items, self.archive
-        if has_grown := len(items) >= len(known) and all(map(operator.is_, known, items)):
+        if has_grown := begins_with(items, known):
             new = items[len(known) :]
         else:
             ids = {*ids_of(known)}
@@ -289,5 +288,5 @@ class View:
 
 def _is_worth_taking(fold: Fold) -> bool:
     """It changes something, and leaves the newest message in view."""
-    is_change = len(fold.after) != len(fold.before) or not all(map(operator.is_, fold.before, fold.after))
+    is_change = len(fold.after) != len(fold.before) or not begins_with(fold.after, fold.before)
     return is_change and len(fold.before) - 1 in fold.sources
