@@ -1,7 +1,6 @@
 """Token counts: an offline estimate, and adapters for the counters that users bring."""
 
 import functools
-import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,16 +29,21 @@ _CLASS_BYTES = {
     "s": (0xE2, 0xEF),  # symbols, full-width forms
     "h": range(0xE3, 0xEF),  # kana, Han, Hangul
     "e": range(0xF0, 0xF8),  # emoji
+    ".": range(256),  # all the rest
 }
-_CLASSES = bytes(ord(next((name for name, of in _CLASS_BYTES.items() if byte in of), ".")) for byte in range(256))
+_CLASS_OF_BYTE = bytes(next(n for n, of in enumerate(_CLASS_BYTES.values()) if byte in of) for byte in range(256))
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
-# Tokens for each class and for each change of class, fitted by least squares to `o200k_base`.
+# Hundredths of a token for each class and for each change of class, fitted by least squares to `o200k_base`.
 _WEIGHTS = {
-    **{b"a": 0.13, b"A": 0.24, b"0": 0.3, b".": 0.29, b"n": 0.79, b"n ": 0.24},
-    **{b" a": 0.47, b" A": 0.74, b" 0": 1.52, b" .": 0.93, b".a": 0.5, b".0": 0.28},
-    **{b"aA": 0.5, b"a.": 0.08, b"0.": 0.81, b"a0": 1.47, b"A0": 0.85, b"0A": 3.23},
+    **{"a": 13, "A": 24, "0": 30, ".": 29, "n": 79, "n ": 24},
+    **{" a": 47, " A": 74, " 0": 152, " .": 93, ".a": 50, ".0": 28},
+    **{"aA": 50, "a.": 8, "0.": 81, "a0": 147, "A0": 85, "0A": 323},
+    **{"l": 134, "c": 7, " c": 144, "r": 40, "s": 139, "h": 72, "e": 134},
 }
-_OTHER_SCRIPTS = {b"l": 1.34, b"c": 0.07, b" c": 1.44, b"r": 0.4, b"s": 1.39, b"h": 0.72, b"e": 1.34}
+_NAMES = "".join(_CLASS_BYTES).ljust(16)
+_PAIR_WEIGHTS = [_WEIGHTS.get(this, 0) + _WEIGHTS.get(last + this, 0) for last in _NAMES for this in _NAMES]
+"""A character's weight, by a byte that has its class in the lower half and the class before it in the upper."""
+_LOW_BYTE, _CARRY = bytes(weight % 256 for weight in _PAIR_WEIGHTS), bytes(weight // 256 for weight in _PAIR_WEIGHTS)
 _UNKNOWN_SCRIPT = re.compile(
     "[^\x00-\u024f\u0300-\u06ff\u0900-\u09ff\u0a80-\u0aff\u0b80-\u0d7f\u0e00-\u0e7f\u1e00-\u1eff\u2000-\u2bff"
     "\u3000-\u30ff\u4e00-\u9fff\uac00-\ud7af\ufe00-\uffef\U0001f000-\U0001faff]+"
@@ -54,10 +58,12 @@ def estimate(text: str) -> int:
         step = len(text) // _SAMPLES
         sample = "".join(text[i * step : i * step + _SAMPLE_LENGTH] for i in range(_SAMPLES))
         return estimate(sample) * len(text) // len(sample)
-    count = (b" " + text.encode(errors="replace")).translate(_CLASSES, _CONTINUATIONS).count
-    total = sum(map(operator.mul, map(count, _WEIGHTS), _WEIGHTS.values()))
+    classes = (b" " + text.encode(errors="replace")).translate(_CLASS_OF_BYTE, _CONTINUATIONS)
+    # As one number, all the classes are moved into the upper half of the next byte at once.
+    number = int.from_bytes(classes)
+    pairs = (number >> 4 | number).to_bytes(len(classes))
+    total = (sum(pairs.translate(_LOW_BYTE)) + 256 * pairs.translate(_CARRY).count(1)) / 100
     if not text.isascii():
-        total += sum(map(operator.mul, map(count, _OTHER_SCRIPTS), _OTHER_SCRIPTS.values()))
         total += len("".join(_UNKNOWN_SCRIPT.findall(text)).encode(errors="replace"))
     return round(total)
 
