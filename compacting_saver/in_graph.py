@@ -78,7 +78,7 @@ def _update(scope: Scope) -> Any:
         scope.reporter.warn_once("channel", message, scope.thread.id, scope.settings.channel)
         return None
     scope.state.has_node = True
-    items = run.shorten_state() if run else _shortened(scope)
+    items = run.compactor().shorten_state() if run else _shortened(scope)
     value = overwriting(channels[name], items) if items else None
     if value is None or name == ROOT:
         return value
@@ -120,10 +120,11 @@ def _recalled(scope: Scope, query: str, page: int) -> str:
     """From the run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
     items = scope.callers_list()
     run = run_in(scope.engine, scope.config, any_namespace=True)
-    is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(run and run.view.steps)
+    view = run and run.compactor().view
+    is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(view and view.steps)
     if not items or (scope.namespace and not is_compacted):
         head = scope.within("").head()
         items = head.items if head and head.is_exact else items
     searcher, counter = scope.engine.shared.searcher, scope.settings.policy.counter
-    shown = run.view.short if run else items
+    shown = view.short if view else items
     return tool.Answer(query, page, counter.text, scope.limits).of(items, shown, scope.archive(), searcher)

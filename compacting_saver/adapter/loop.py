@@ -145,7 +145,10 @@ class Loop:
     @property
     def input(self) -> Any:
         """What this step writes, if it is the one that takes the run's input in."""
-        return next((task.input for task in self._loop.tasks.values() if task.name == START), None)
+        for task in self._loop.tasks.values():
+            if task.name == START:
+                return task.input
+        return None
 
     @property
     def may_redact(self) -> bool:

@@ -32,9 +32,9 @@ def is_langgraphs_own(serde: SerializerProtocol) -> bool:
     return type(serde) is JsonPlusSerializer and getattr(hook, "__name__", "") in ("ext_hook", "_msgpack_ext_hook")
 
 
-def with_hook(serde: T, hook: Callable[[Hook, int, bytes], Any]) -> T:
+def with_hook(serde: Any, hook: Callable[[Hook, int, bytes], Any]) -> Any:
     """A copy of LangGraph's own serializer, encrypted or not, that loads with `hook`, which is given the usual one."""
-    if isinstance(serde, EncryptedSerializer):
+    if type(serde) is EncryptedSerializer:
         return changed_copy(serde, serde=with_hook(serde.serde, hook))
     return changed_copy(serde, _unpack_ext_hook=functools.partial(hook, vars(serde)["_unpack_ext_hook"]))
 

@@ -66,8 +66,7 @@ class Outline(NamedTuple):
         return Clue(summary, evicted) if evicted and summary else None
 
 
-@dataclass(frozen=True)
-class Served:
+class Served(NamedTuple):
     """A checkpoint as graphs load it, and what else its records said."""
 
     saved: CheckpointTuple

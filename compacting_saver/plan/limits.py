@@ -67,6 +67,14 @@ class Limits:
         parsed = _parse_trigger(trigger, window)
         return cls(parsed, _parse_keep(keep, parsed, window), window)
 
+    @cached_property
+    def counts_tokens(self) -> bool:
+        """A trigger in messages alone needs no count, unless there is a window to stay within."""
+        return bool(self.trigger.clauses and (self.trigger.tightest.tokens or self.window))
+
+    def fills_window(self, tokens: int) -> bool:
+        return bool(self.window and tokens >= FULL_WINDOW * self.window)
+
     def trigger_beside(self, overhead: int, system: int) -> Trigger:
         """The trigger, raised where what every request carries would leave the conversation less than half of it."""
         if 2 * (overhead + system) <= self.trigger.tightest.tokens:

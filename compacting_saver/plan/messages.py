@@ -61,13 +61,8 @@ def id_of(item: Item) -> str | None:
     return str(found) if found else None
 
 
-def field_of_each(items: Iterable[Item], name: str) -> list[Any]:
-    """As `field`, without two calls for each message, for the lists that are gone through at every turn."""
-    return [(item if isinstance(item, dict) else getattr(item, "__dict__", _NO_FIELDS)).get(name) for item in items]
-
-
 def ids_of(items: Iterable[Item]) -> list[str | None]:
-    return [str(identity) if identity else None for identity in field_of_each(items, "id")]
+    return [str(found) if (found := fields_of(item).get("id")) else None for item in items]
 
 
 def content_of(item: Item) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .messages import Item, begins_with, blocks_of, field, field_of_each, fields_of, id_of, unwrapped
+from .messages import Item, begins_with, blocks_of, field, fields_of, id_of, unwrapped
 from .standins import name_of, reference_of
 from .tokens import TokenCounter
 
@@ -74,11 +74,12 @@ class Meter:
         return self.listed + self.overhead
 
     def follow(self, items: Sequence[Item]) -> None:
-        has_grown = begins_with(items, self._items)
-        if not has_grown or _marks(self._items[-_LIKELY_EDITED:]) != self._marks[-_LIKELY_EDITED:]:
+        start = max(0, len(self._items) - _LIKELY_EDITED)
+        marks, known_marks = _marks(items[start:]), self._marks[start:]
+        if marks[: len(known_marks)] != known_marks or not begins_with(items, self._items):
             self._start_over()
-        new = items[len(self._items) :]
-        for item, mark in zip(new, _marks(new), strict=True):
+            start, marks = 0, _marks(items)
+        for item in items[len(self._items) :]:
             size, fields = self.size_of(item), fields_of(item)
             if fields.get("usage_metadata") and (usage := usage_of(item)):
                 self._read(usage)
@@ -88,16 +89,16 @@ class Meter:
             self._items.append(item)
             self.sizes.append(size)
             self.listed += size
-            self._marks.append(mark)
+            self._marks.append(marks[len(self._marks) - start])
 
     def reading_of(self, items: Sequence[Item]) -> Reading | None:
         """None unless these are the very messages that it has counted."""
         is_current = len(items) == len(self._items) and begins_with(items, self._items)
         return Reading(self.sizes[:], self._opaque[:], self._excess, self._marks[:]) if is_current else None
 
-    def resume(self, reading: Reading, items: Sequence[Item]) -> None:
+    def resume(self, reading: Reading | None, items: Sequence[Item]) -> None:
         """Go on with the same list, loaded again. One that was edited in place is counted afresh."""
-        if _marks(items) == reading.marks:
+        if reading and _marks(items) == reading.marks:
             self.sizes, self._opaque, self._marks = reading.sizes[:], reading.opaque[:], reading.marks[:]
             self._items, self.listed, self._excess = list(items), sum(reading.sizes), reading.excess
 
@@ -144,8 +145,7 @@ def usage_of(item: Item) -> Usage | None:
 
 def _marks(items: Sequence[Item]) -> list[int]:
     """They change when a message is edited in place. For plain text, its length is enough."""
-    contents = field_of_each(items, "content")
-    return [len(content) if type(content) is str else _key(item) for content, item in zip(contents, items, strict=True)]
+    return [len(text) if type(text := fields_of(item).get("content")) is str else _key(item) for item in items]
 
 
 def _key(item: Item) -> int:

@@ -164,12 +164,15 @@ class Scope:
 
     @contextlib.contextmanager
     def harmless(self) -> Iterator[None]:
-        """No fault of ours fails a turn."""
         try:
             yield
         except Exception as error:
-            self.store.will_block()
-            self.report_fault("trigger", error)
+            self.survive(error)
+
+    def survive(self, error: Exception) -> None:
+        """No fault of ours fails a turn. What every turn runs calls this itself, since a `with` costs more."""
+        self.store.will_block()
+        self.report_fault("trigger", error)
 
     @contextlib.contextmanager
     def logging_faults(self, consequence: str) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..plan.limits import BOUND, FULL_WINDOW, WINDOW_SHARE, Size, Trigger
+from ..plan.limits import BOUND, WINDOW_SHARE, Size, Trigger
 from ..plan.messages import role_of
 from ..recall.auto import room_for_passages
 from .view import View
@@ -26,7 +26,7 @@ class Gauge(NamedTuple):
         trigger, recalls = limits.trigger, bool(summary and view.scope.settings.auto_recall)
         # A limit that was learned under another window says nothing of this one.
         ceiling = summary.name.ceiling if summary and summary.name.window == (limits.window or 0) else 0
-        if not (trigger.clauses and (trigger.tightest.tokens or limits.window or ceiling)):
+        if not (limits.counts_tokens or (ceiling and trigger.clauses)):
             size = Size(len(view.short))
             return cls(size, trigger, trigger.load(size), recalls, ceiling)
         meter.follow(view.short)
@@ -37,7 +37,7 @@ class Gauge(NamedTuple):
         trigger = limits.trigger_beside(overhead, sum(meter.sizes[: view.lead]))
         if ceiling:
             trigger = trigger.lowered(ceiling)
-        fills_window = bool(limits.window and size.tokens >= FULL_WINDOW * limits.window)
+        fills_window = limits.fills_window(size.tokens)
         if limits.window and fills_window:
             trigger = trigger.lowered(int(WINDOW_SHARE * limits.window))
         return cls(size, trigger, trigger.load(size), recalls, ceiling, overhead, fills_window)

@@ -1,7 +1,5 @@
 """What a graph gets when it loads a checkpoint, and the joining of a run that does."""
 
-from dataclasses import replace
-
 from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.base import CheckpointTuple
 
@@ -22,8 +20,10 @@ def load(scope: Scope, caller: Caller, stored: CheckpointTuple | None) -> Checkp
     state.stored_versions = dict(stored.checkpoint["channel_versions"]) if stored else {}
     is_unjoined = not caller.loop and (caller.goes_on or caller.channel is None)
     if found:
-        with scope.harmless():
+        try:
             found, view = _as_needed(scope, caller, found, is_unjoined)
+        except Exception as error:
+            scope.survive(error)
     elif is_unjoined:
         state.loaded = Loaded()
     if caller.loop:
@@ -60,7 +60,7 @@ def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -
         state.loaded = Loaded(summary and Clue(summary.item), outline, summary and summary.name, unfolded)
     if not is_changed:
         return found, None
-    return replace(found, saved=applied(found.saved, head.record(scope.store, name, list(view.items)))), view
+    return found._replace(saved=applied(found.saved, head.record(scope.store, name, list(view.items)))), view
 
 
 def _suspect_writes(saved: CheckpointTuple, name: str) -> list[list[Item]]:

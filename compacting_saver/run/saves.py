@@ -1,14 +1,17 @@
 """What a joined run's checkpoints store: the view that its nodes had. Saves may lag several steps behind the loop."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 
-from ..adapter.channels import as_snapshot, find_slot, map_lists
+from ..adapter.channels import Channel, as_snapshot, find_slot, is_delta, list_channel, map_lists
 from ..adapter.names import PREVIOUS, TASKS
+from ..adapter.store import Write
+from ..archive.records import as_write, check_of, check_record
 from ..plan.fold import NO_FOLD, Fold
+from ..plan.messages import Item
 from .engine import Scope
 
 
@@ -21,29 +24,27 @@ class InUse(NamedTuple):
 
 
 class Saves:
-    def __init__(self, scope: Scope, fold: Fold, loaded_id: str) -> None:
+    def __init__(self, scope: Scope, loaded_id: str) -> None:
         self._scope, self._name = scope, scope.settings.channel
-        self._in_use = deque([InUse("", fold, 0)], maxlen=32)
+        self._in_use: deque[InUse] = deque(maxlen=32)
+        """Empty until the run has had a fold: only then can a checkpoint differ from the graph's own."""
         self.last_id = loaded_id
         self.last_fold = NO_FOLD
         """What the list was last stored with."""
         self.last_sends: Any = None
+        self.checksum: Write | None = None
+        """For the run to write when it has ended."""
 
     @property
     def in_use(self) -> InUse:
-        return self._in_use[-1]
-
-    @property
-    def _stores_view(self) -> bool:
-        """Only once the run has had a fold can a checkpoint differ from the graph's own."""
-        return (len(self._in_use) > 1 or self.in_use.fold is not NO_FOLD) and not self._scope.settings.full_state
+        return self._in_use[-1] if self._in_use else InUse("", NO_FOLD, 0)
 
     def use(self, in_use: InUse) -> None:
         self._in_use.append(in_use)
 
     def checkpoint(self, checkpoint: Checkpoint, new_versions: ChannelVersions) -> Checkpoint:
         self.last_id, self.last_sends = checkpoint["id"], checkpoint["channel_values"].get(TASKS)
-        slot = find_slot(checkpoint, self._name) if self._stores_view else None
+        slot = find_slot(checkpoint, self._name) if self._in_use and not self._scope.settings.full_state else None
         if not slot or slot.items is None or slot.channel == PREVIOUS:
             return checkpoint
         in_use = [each.fold for each in list(self._in_use) if each.since < checkpoint["id"]]
@@ -57,11 +58,17 @@ class Saves:
             values[TASKS] = map_lists(self.last_sends, self._name, fold.applied)
         return {**checkpoint, "channel_values": {**checkpoint["channel_values"], **values}}
 
+    def vouch_for(self, channels: Mapping[str, Channel], items: list[Item]) -> None:
+        """Say what the last checkpoint's list is, if it takes the graph's reducer to rebuild it."""
+        name = list_channel(channels, self._name)
+        if name and self.last_id and is_delta(channels[name]):
+            self.checksum = as_write(self._scope.at(self.last_id), check_record(name, check_of(items)))
+
     def writes(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
         """A `Send` may carry the whole list."""
-        fold = self.in_use.fold
-        if not (self._stores_view and fold.before):
+        if not self._in_use or self._scope.settings.full_state:
             return writes
+        fold = self.in_use.fold
         return [
             (name, map_lists(value, self._name, fold.applied) if name == TASKS else value) for name, value in writes
         ]

@@ -36,6 +36,8 @@ class Left(NamedTuple):
     checkpoint_id: str
     length: int
     reading: Reading | None
+    was_only_watched: bool = False
+    """So it is known to have no summary."""
 
 
 @dataclass
@@ -57,6 +59,11 @@ class Namespace:
     last_saved: str = ""
     stops: dict[str, BaseException | None] = field(default_factory=dict)
     """Checkpoints at which a run has stopped, and which are yet to be saved."""
+
+    def left_at(self, checkpoint_id: str, items: Sequence[Item]) -> Left | None:
+        """How the last run left its list, if that is the one which was loaded as `items` from this checkpoint."""
+        left = self.left
+        return left if left and (left.checkpoint_id, left.length) == (checkpoint_id, len(items)) else None
 
 
 class Thread:
@@ -80,7 +87,8 @@ class Thread:
 
     @property
     def has_plans(self) -> bool:
-        return bool(self._jobs) and any(job.ready for job in list(self._jobs.values()))
+        """Ready, or being made."""
+        return bool(self._jobs) and any(job.ready or job.is_planning for job in list(self._jobs.values()))
 
     def end_turn(self, short: Sequence[Item]) -> None:
         """`short` is the list that the next turn will begin with."""

@@ -81,8 +81,7 @@ class View:
     def begin_with(self, items: list[Item], reading: Reading | None = None) -> None:
         """Take a list as it is, without checking its order. `reading` is what a meter has made of it before."""
         self._set(list(items), NO_FOLD)
-        if reading:
-            self.meter.resume(reading, self.short)
+        self.meter.resume(reading, self.short)
 
     def _set(self, items: list[Item], fold: Fold) -> None:
         short = fold.view(items)

@@ -1,0 +1,64 @@
+"""A list that has no summary and is under the trigger, as most are, needs no view. It only has to be counted."""
+
+from ..adapter.channels import live_list
+from ..adapter.loop import Loop
+from ..archive.records import Served
+from ..plan.limits import Size
+from ..plan.messages import Item, begins_with
+from ..plan.meter import Meter
+from ..plan.standins import name_of
+from .engine import Scope
+from .threads import Left
+from .timing import Input
+
+
+class Watch:
+    def __init__(self, scope: Scope, loop: Loop, loaded_id: str) -> None:
+        self._scope, self._loop, self._loaded_id = scope, loop, loaded_id
+        self.items: list[Item] = []
+        """The list as it last was, without a summary."""
+        self.meter = Meter(scope.thread.counts, scope.store.will_block)
+        self.input = Input()
+
+    def is_enough_for_step(self) -> bool:
+        if not self._follow():
+            return False
+        if self._loop.input is not None:
+            self.input.is_coming(self.items)
+            return True
+        self.input.has_come(self.items)
+        return self._has_room()
+
+    def is_enough_for_end(self) -> bool:
+        if not (self._loop.is_finished and self._scope.settings.time_travel and self._follow()):
+            return False
+        # An empty list may mean that the messages are in another channel, which calls for a warning.
+        return bool(self.items) and self._has_room()
+
+    def leave(self, checkpoint_id: str) -> None:
+        self._scope.state.left = Left(checkpoint_id, len(self.items), self.meter.reading_of(self.items), True)
+
+    def _follow(self) -> bool:
+        """False if the list has a summary, or a note that goes with one."""
+        live = live_list(self._loop.channels, self._scope.settings.channel)
+        left = None if self.items else self._scope.state.left_at(self._loaded_id, live)
+        if left and left.was_only_watched:
+            self.meter.resume(left.reading, live)
+        elif any(map(name_of, live[len(self.items) :] if begins_with(live, self.items) else live)):
+            return False
+        self.items = list(live)
+        return True
+
+    def _has_room(self) -> bool:
+        limits, tokens = self._scope.limits, 0
+        if limits.counts_tokens:
+            self.meter.follow(self.items)
+            tokens = self.meter.tokens
+        is_full = limits.trigger.load(Size(len(self.items), tokens)) >= 1 or limits.fills_window(tokens)
+        return not (is_full or self._scope.thread.has_plans)
+
+
+def can_be_watched(scope: Scope, loaded: Served | None) -> bool:
+    """A subgraph has its parent's list to look after, and a record or `auto_recall` changes what the nodes get."""
+    has_record = loaded and (loaded.is_replaced or loaded.outline)
+    return not (scope.namespace or has_record or scope.settings.auto_recall)
