@@ -1,6 +1,7 @@
 """The checkpointer that LangGraph sees. Each member is spelled out, since `__getattr__` would lose to the base's."""
 
 import copy
+import inspect
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -243,6 +244,11 @@ class Checkpointer(BaseCheckpointSaver[Any]):
 
     async def aget_delta_channel_history(self, *, config: RunnableConfig, channels: Sequence[str]) -> Any:
         return await codec.reader(self.inner).aget_delta_channel_history(config=config, channels=channels)
+
+
+# LangGraph inspects one of these at every run, which takes far less time once the answer is there.
+for _method in (Checkpointer.put_writes, Checkpointer.aput_writes):
+    vars(_method)["__signature__"] = inspect.signature(_method)
 
 
 def _innermost(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
