@@ -31,26 +31,28 @@ class Run:
         """The number and the checkpoint of the last step that was prepared."""
         self.is_joined = True
         if view or self._channel in (None, PREVIOUS) or not can_be_watched(scope, loaded):
-            self.compactor(view)
+            self._compactor = self._compactor_of(view or View(scope, saves_at_once=True))
 
     def join(self) -> None:
         step, end = (self._astep, self._aend) if self._loop.is_async else (self._sync_step, self._sync_end)
         self.scope.thread.runs.add(self)
         self._loop.join(self.scope.engine.key, self, step, end)
 
-    def compactor(self, view: View | None = None) -> Compactor:
+    def compactor(self) -> Compactor:
         """The first call has it go on from where the watch stands. Tasks call this too, and may do so all at once."""
         with self._taking_over:
             if self._compactor is None:
-                scope, watch = self.scope, self._watch
-                if view is None:
-                    view = View(scope, saves_at_once=True)
+                view, watch = View(self.scope, saves_at_once=True), self._watch
+                if watch.items:
                     view.begin_with(watch.items, watch.meter.reading_of(watch.items))
-                parent = run_in(scope.engine, scope.config, any_namespace=True) if scope.namespace else None
-                self._compactor = Compactor(
-                    view, self._loop, self._loaded, self.saves, watch.input, parent.compactor() if parent else None
-                )
+                self._compactor = self._compactor_of(view)
             return self._compactor
+
+    def _compactor_of(self, view: View) -> Compactor:
+        scope = self.scope
+        caller = run_in(scope.engine, scope.config, any_namespace=True) if scope.namespace else None
+        parent = caller.compactor() if caller else None
+        return Compactor(view, self._loop, self._loaded, self.saves, self._watch.input, parent)
 
     # Before each step.
 

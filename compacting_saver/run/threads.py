@@ -36,8 +36,6 @@ class Left(NamedTuple):
     checkpoint_id: str
     length: int
     reading: Reading | None
-    was_only_watched: bool = False
-    """So it is known to have no summary."""
 
 
 @dataclass

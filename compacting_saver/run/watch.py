@@ -4,7 +4,7 @@ from ..adapter.channels import live_list
 from ..adapter.loop import Loop
 from ..archive.records import Served
 from ..plan.limits import Size
-from ..plan.messages import Item, begins_with
+from ..plan.messages import Item, begins_with, leading_systems
 from ..plan.meter import Meter
 from ..plan.standins import name_of
 from .engine import Scope
@@ -36,16 +36,20 @@ class Watch:
         return bool(self.items) and self._has_room()
 
     def leave(self, checkpoint_id: str) -> None:
-        self._scope.state.left = Left(checkpoint_id, len(self.items), self.meter.reading_of(self.items), True)
+        self._scope.state.left = Left(checkpoint_id, len(self.items), self.meter.reading_of(self.items))
 
     def _follow(self) -> bool:
         """False if the list has a summary, or a note that goes with one."""
         live = live_list(self._loop.channels, self._scope.settings.channel)
         left = None if self.items else self._scope.state.left_at(self._loaded_id, live)
-        if left and left.was_only_watched:
-            self.meter.resume(left.reading, live)
-        elif any(map(name_of, live[len(self.items) :] if begins_with(live, self.items) else live)):
+        if left:  # a run leaves its list in order, so any summary is right after the system prompt
+            unchecked = live[: leading_systems(live) + 1]
+        else:
+            unchecked = live[len(self.items) :] if begins_with(live, self.items) else live
+        if any(map(name_of, unchecked)):
             return False
+        if left:
+            self.meter.resume(left.reading, live)
         self.items = list(live)
         return True
 
