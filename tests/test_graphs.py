@@ -316,7 +316,7 @@ def test_a_deep_agents_own_summary_does_not_hide_the_list(store):
     store.call(graph, "update_state", CONFIG, {"_summarization_event": event}, as_node="model")
     talk(store, create_deep_agent(model, checkpointer=CompactingSaver(inner, **SMALL)), range(10, 13))
     assert [request[-1].id for request in model.requests[-3:]] == ["h10", "h11", "h12"]
-    assert model.requests[-1][1].content.startswith(PREFIX)
+    assert next(m for m in model.requests[-1] if m.type != "system").content.startswith(PREFIX)
 
 
 def test_a_transcript_channel(memory, durability):
