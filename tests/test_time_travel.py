@@ -33,6 +33,12 @@ def test_old_checkpoints_go_and_the_history_stays(store, state, background, turn
     assert store.call(restarted, "history", CONFIG) == transcript(turns)
 
 
+def test_a_thread_that_never_reaches_the_trigger_is_pruned_too(store):
+    graph = chat(CompactingSaver(store.connect(), time_travel=False))
+    talk(store, graph, 5)
+    assert [state.values["messages"] for state in store.call(graph, "get_state_history", CONFIG)] == [transcript(5)]
+
+
 def test_a_suspended_subgraph_goes_on(store):
     def ask(state):
         return {"messages": [AIMessage(interrupt("?"), id=f"re-{state['messages'][-1].id}")]}

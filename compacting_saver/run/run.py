@@ -116,13 +116,16 @@ class Run:
 
     def _settle(self, error: Exception | None) -> None:
         loop, watch = self._loop, self._watch
-        if not (self._compactor or error) and watch.is_enough_for_end():
+        is_usual_end = loop.is_finished and not error and self.scope.settings.time_travel
+        # An empty list may mean that the messages are in another channel, of which the compactor warns.
+        if is_usual_end and not self._compactor and watch.follow() and watch.items:
             self.saves.vouch_for(loop.channels, watch.items)
-            watch.leave(self.saves.last_id)
-        else:
-            # Where a step was cut short, the channels may hold writes that its checkpoint does not.
-            is_cut_short = bool(self._step and self._step[1] == loop.checkpoint_id)
-            self.compactor().settle(error, is_cut_short)
+            if watch.has_room():
+                watch.leave(self.saves.last_id)
+                return
+        # Where a step was cut short, the channels may hold writes that its checkpoint does not.
+        is_cut_short = bool(self._step and self._step[1] == loop.checkpoint_id)
+        self.compactor().settle(error, is_cut_short)
 
 
 def run_in(engine: Engine, config: RunnableConfig, any_namespace: bool = False) -> Run | None:

@@ -85,8 +85,7 @@ class Thread:
 
     @property
     def has_plans(self) -> bool:
-        """Ready, or being made."""
-        return bool(self._jobs) and any(job.ready or job.is_planning for job in list(self._jobs.values()))
+        return bool(self._jobs) and any(job.ready for job in list(self._jobs.values()))
 
     def end_turn(self, short: Sequence[Item]) -> None:
         """`short` is the list that the next turn will begin with."""

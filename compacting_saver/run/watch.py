@@ -16,30 +16,21 @@ class Watch:
     def __init__(self, scope: Scope, loop: Loop, loaded_id: str) -> None:
         self._scope, self._loop, self._loaded_id = scope, loop, loaded_id
         self.items: list[Item] = []
-        """The list as it last was, without a summary."""
+        """The list as it last was while it had no summary."""
         self.meter = Meter(scope.thread.counts, scope.store.will_block)
         self.input = Input()
 
     def is_enough_for_step(self) -> bool:
-        if not self._follow():
+        if not self.follow():
             return False
         if self._loop.input is not None:
             self.input.is_coming(self.items)
             return True
         self.input.has_come(self.items)
-        return self._has_room()
+        return self.has_room()
 
-    def is_enough_for_end(self) -> bool:
-        if not (self._loop.is_finished and self._scope.settings.time_travel and self._follow()):
-            return False
-        # An empty list may mean that the messages are in another channel, which calls for a warning.
-        return bool(self.items) and self._has_room()
-
-    def leave(self, checkpoint_id: str) -> None:
-        self._scope.state.left = Left(checkpoint_id, len(self.items), self.meter.reading_of(self.items))
-
-    def _follow(self) -> bool:
-        """False if the list has a summary, or a note that goes with one."""
+    def follow(self) -> bool:
+        """Take the list as it is now. False if it has a summary, or a note that goes with one."""
         live = live_list(self._loop.channels, self._scope.settings.channel)
         left = None if self.items else self._scope.state.left_at(self._loaded_id, live)
         if left:  # a run leaves its list in order, so any summary is right after the system prompt
@@ -53,13 +44,15 @@ class Watch:
         self.items = list(live)
         return True
 
-    def _has_room(self) -> bool:
+    def has_room(self) -> bool:
         limits, tokens = self._scope.limits, 0
         if limits.counts_tokens:
             self.meter.follow(self.items)
             tokens = self.meter.tokens
-        is_full = limits.trigger.load(Size(len(self.items), tokens)) >= 1 or limits.fills_window(tokens)
-        return not (is_full or self._scope.thread.has_plans)
+        return limits.trigger.load(Size(len(self.items), tokens)) < 1 and not limits.fills_window(tokens)
+
+    def leave(self, checkpoint_id: str) -> None:
+        self._scope.state.left = Left(checkpoint_id, len(self.items), self.meter.reading_of(self.items))
 
 
 def can_be_watched(scope: Scope, loaded: Served | None) -> bool:
