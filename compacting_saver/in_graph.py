@@ -120,7 +120,7 @@ def _recalled(scope: Scope, query: str, page: int) -> str:
     """From the run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
     items = scope.callers_list()
     run = run_in(scope.engine, scope.config, any_namespace=True)
-    view = run and run.compactor().view
+    view = run.compactor().view if run else None
     is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(view and view.steps)
     if not items or (scope.namespace and not is_compacted):
         head = scope.within("").head()

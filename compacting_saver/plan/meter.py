@@ -79,7 +79,8 @@ class Meter:
         if marks[: len(known_marks)] != known_marks or not begins_with(items, self._items):
             self._start_over()
             start, marks = 0, _marks(items)
-        for item in items[len(self._items) :]:
+        counted = len(self._items)
+        for item, mark in zip(items[counted:], marks[counted - start :], strict=True):
             size, fields = self.size_of(item), fields_of(item)
             if fields.get("usage_metadata") and (usage := usage_of(item)):
                 self._read(usage)
@@ -89,7 +90,7 @@ class Meter:
             self._items.append(item)
             self.sizes.append(size)
             self.listed += size
-            self._marks.append(marks[len(self._marks) - start])
+            self._marks.append(mark)
 
     def reading_of(self, items: Sequence[Item]) -> Reading | None:
         """None unless these are the very messages that it has counted."""

@@ -16,7 +16,7 @@ MESSAGE_TOKENS = 4
 MEDIA_TOKENS = 800
 """About what providers charge for one image."""
 
-# UTF-8 bytes are sorted into classes, a character by its first byte.
+# UTF-8 bytes are sorted into classes, a character by its first byte. At most 16, so that each fits in half a byte.
 _CLASS_BYTES = {
     "a": range(ord("a"), ord("z") + 1),
     "A": range(ord("A"), ord("Z") + 1),
