@@ -19,6 +19,10 @@ WINDOW_SHARE = 0.7
 """How much of a window a list may fill, leaving room for the next turn."""
 
 
+def fills_window(tokens: int, window: int | None) -> bool:
+    return bool(window and tokens >= FULL_WINDOW * window)
+
+
 class Size(NamedTuple):
     """The size of a list, or a limit on it. In a limit, 0 means that the unit does not matter."""
 
@@ -71,9 +75,6 @@ class Limits:
     def counts_tokens(self) -> bool:
         """A trigger in messages alone needs no count, unless there is a window to stay within."""
         return bool(self.trigger.clauses and (self.trigger.tightest.tokens or self.window))
-
-    def fills_window(self, tokens: int) -> bool:
-        return bool(self.window and tokens >= FULL_WINDOW * self.window)
 
     def trigger_beside(self, overhead: int, system: int) -> Trigger:
         """The trigger, raised where what every request carries would leave the conversation less than half of it."""

@@ -5,7 +5,7 @@ from functools import partial
 from .content import text_of
 from .cut import Cut, Layout, is_waiting
 from .goal import Goal
-from .limits import FULL_WINDOW, Size
+from .limits import Size, fills_window
 from .messages import calls_of
 from .providers import can_shorten
 from .standins import ACKNOWLEDGEMENT, Rewrite, placeholder, reference_of, takes_id
@@ -79,7 +79,7 @@ class Room:
         layout, goal = self._layout, self._goal
         shortest, usual = layout.cut_at(layout.newest), layout.cut_at(layout.keeping(self._keep))
         rest = Size(len(shortest.evicted), sum(layout.sizes[i] for i in shortest.evicted))
-        if goal.window and self._fixed.tokens + sum(layout.sizes) >= FULL_WINDOW * goal.window:
+        if fills_window(self._fixed.tokens + sum(layout.sizes), goal.window):
             return shortest
         if not goal.forced and goal.trigger.load(rest) < 1:
             return None
@@ -108,7 +108,7 @@ class Room:
         last_request = max((i for i, role in enumerate(layout.roles) if role == "user"), default=0)
         for i in range(min(layout.keeping(self._keep), last_request), end):
             # The request stays word for word unless the model cannot take it.
-            is_unsendable = overflowed or bool(goal.window and sizes[i] >= FULL_WINDOW * goal.window)
+            is_unsendable = overflowed or fills_window(sizes[i], goal.window)
             if sizes[i] >= huge and (is_unsendable or i not in layout.request):
                 self._preview(i, 1)
         if not self._fits(layout.cut_at(len(sizes))):

@@ -5,7 +5,7 @@ from typing import Any
 
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from ..adapter.channels import is_per_call, list_channel, live_list, written_to
+from ..adapter.channels import is_per_call, live_list, written_to
 from ..adapter.loop import Loop
 from ..adapter.names import DEEPAGENTS_EVENT, ERROR
 from ..archive.folds import Clue
@@ -19,7 +19,7 @@ from .saves import InUse, Saves
 from .shorten import Occasion, after_failure, ready_for, shorten
 from .subgraphs import handed_up
 from .tasks import Tasks
-from .threads import Left, Loaded
+from .threads import Loaded
 from .timing import Input, Pace
 from .unjoined import warn_of_channel
 from .view import View
@@ -31,9 +31,7 @@ class Compactor:
     ) -> None:
         self.view, self._loop, self._saves, self._input, self.parent = view, loop, saves, given, parent
         self.scope, self._name = view.scope, view.scope.settings.channel
-        self._loaded, self._loaded_id = loaded, loaded.saved.checkpoint["id"] if loaded else ""
-        self._channel = list_channel(loop.specs, self._name)
-        """The one that holds the list."""
+        self._loaded, self._channel = loaded, saves.channel
         self.tasks, self._pace = Tasks(view, loop, self._channel or self._name), Pace()
         self._replaced_at = ""
         """The checkpoint after which the channel was last given the originals."""
@@ -54,7 +52,7 @@ class Compactor:
         view, loaded, is_first = self.view, self._loaded, not self.view.items
         live, is_reordered = live_list(self._loop.channels, self._name), False
         may_be_as_left = is_first and loaded and not loaded.is_replaced
-        if left := may_be_as_left and self.scope.state.left_at(self._loaded_id, live):
+        if left := may_be_as_left and self.scope.state.left_at(self._saves.loaded_id, live):
             view.begin_with(live, left.reading)
         elif is_reordered := view.follow(live):
             self._replace_list()
@@ -177,8 +175,8 @@ class Compactor:
         if not is_stale:
             saves.vouch_for(self._loop.channels, view.stored)
         # A run that saved nothing may have an update in its channel that is still only a pending write.
-        own = view if not self._loaded or saves.last_id != self._loaded_id else None
+        own = view if not self._loaded or saves.last_id != saves.loaded_id else None
         stop = Stop(saves.last_id, own, saves.last_sends, Loaded(summary and Clue(summary.item), outline))
         settle_unasked(scope, view, occasion, is_stale, stop)
         if self._loop.is_finished and saves.last_fold is view.fold and not (is_stale or full_state):
-            scope.state.left = Left(saves.last_id, len(view.short), view.meter.reading_of(view.short))
+            scope.state.leave(saves.last_id, view.short, view.meter)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..plan.limits import BOUND, WINDOW_SHARE, Size, Trigger
+from ..plan.limits import BOUND, WINDOW_SHARE, Size, Trigger, fills_window
 from ..plan.messages import role_of
 from ..recall.auto import room_for_passages
 from .view import View
@@ -37,10 +37,10 @@ class Gauge(NamedTuple):
         trigger = limits.trigger_beside(overhead, sum(meter.sizes[: view.lead]))
         if ceiling:
             trigger = trigger.lowered(ceiling)
-        fills_window = limits.fills_window(size.tokens)
-        if limits.window and fills_window:
+        is_full = fills_window(size.tokens, limits.window)
+        if limits.window and is_full:
             trigger = trigger.lowered(int(WINDOW_SHARE * limits.window))
-        return cls(size, trigger, trigger.load(size), recalls, ceiling, overhead, fills_window)
+        return cls(size, trigger, trigger.load(size), recalls, ceiling, overhead, is_full)
 
     @property
     def is_at_bound(self) -> bool:

@@ -23,8 +23,8 @@ class Run:
         self.scope, self._loop, self._loaded = scope, loop, loaded
         self._channel = list_channel(loop.specs, scope.settings.channel)
         """The one that holds the list."""
-        self.saves = Saves(scope, loaded.saved.checkpoint["id"] if loaded else "")
-        self._watch = Watch(scope, loop, self.saves.last_id)
+        self.saves = Saves(scope, self._channel, loaded.saved.checkpoint["id"] if loaded else "")
+        self._watch = Watch(scope, loop, self.saves.loaded_id)
         self._compactor: Compactor | None = None
         self._taking_over = threading.Lock()
         self._step: tuple[int, str] | None = None
@@ -121,7 +121,7 @@ class Run:
         if is_usual_end and not self._compactor and watch.follow() and watch.items:
             self.saves.vouch_for(loop.channels, watch.items)
             if watch.has_room():
-                watch.leave(self.saves.last_id)
+                self.scope.state.leave(self.saves.last_id, watch.items, watch.meter)
                 return
         # Where a step was cut short, the channels may hold writes that its checkpoint does not.
         is_cut_short = bool(self._step and self._step[1] == loop.checkpoint_id)

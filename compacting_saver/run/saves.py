@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint
 
-from ..adapter.channels import Channel, as_snapshot, find_slot, is_delta, list_channel, map_lists
+from ..adapter.channels import Channel, as_snapshot, find_slot, is_delta, map_lists
 from ..adapter.names import PREVIOUS, TASKS
 from ..adapter.store import Write
 from ..archive.records import as_write, check_of, check_record
@@ -24,8 +24,10 @@ class InUse(NamedTuple):
 
 
 class Saves:
-    def __init__(self, scope: Scope, loaded_id: str) -> None:
-        self._scope, self._name = scope, scope.settings.channel
+    def __init__(self, scope: Scope, channel: str | None, loaded_id: str) -> None:
+        self._scope, self._name, self.loaded_id = scope, scope.settings.channel, loaded_id
+        self.channel = channel
+        """The one that holds the list."""
         self._in_use: deque[InUse] = deque(maxlen=32)
         """Empty until the run has had a fold: only then can a checkpoint differ from the graph's own."""
         self.last_id = loaded_id
@@ -60,9 +62,8 @@ class Saves:
 
     def vouch_for(self, channels: Mapping[str, Channel], items: list[Item]) -> None:
         """Say what the last checkpoint's list is, if it takes the graph's reducer to rebuild it."""
-        name = list_channel(channels, self._name)
-        if name and self.last_id and is_delta(channels[name]):
-            self.checksum = as_write(self._scope.at(self.last_id), check_record(name, check_of(items)))
+        if self.channel and self.last_id and is_delta(channels[self.channel]):
+            self.checksum = as_write(self._scope.at(self.last_id), check_record(self.channel, check_of(items)))
 
     def writes(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
         """A `Send` may carry the whole list."""

@@ -12,7 +12,7 @@ from ..archive.folds import Clue
 from ..archive.lineage import Known
 from ..archive.records import Outline
 from ..plan.messages import Item
-from ..plan.meter import Counts, Reading
+from ..plan.meter import Counts, Meter, Reading
 from ..plan.standins import Name
 from ..plan.tokens import TokenCounter
 from .job import Job
@@ -57,6 +57,9 @@ class Namespace:
     last_saved: str = ""
     stops: dict[str, BaseException | None] = field(default_factory=dict)
     """Checkpoints at which a run has stopped, and which are yet to be saved."""
+
+    def leave(self, checkpoint_id: str, items: Sequence[Item], meter: Meter) -> None:
+        self.left = Left(checkpoint_id, len(items), meter.reading_of(items))
 
     def left_at(self, checkpoint_id: str, items: Sequence[Item]) -> Left | None:
         """How the last run left its list, if that is the one which was loaded as `items` from this checkpoint."""

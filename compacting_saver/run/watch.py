@@ -3,12 +3,11 @@
 from ..adapter.channels import live_list
 from ..adapter.loop import Loop
 from ..archive.records import Served
-from ..plan.limits import Size
+from ..plan.limits import Size, fills_window
 from ..plan.messages import Item, begins_with, leading_systems
 from ..plan.meter import Meter
 from ..plan.standins import name_of
 from .engine import Scope
-from .threads import Left
 from .timing import Input
 
 
@@ -49,10 +48,7 @@ class Watch:
         if limits.counts_tokens:
             self.meter.follow(self.items)
             tokens = self.meter.tokens
-        return limits.trigger.load(Size(len(self.items), tokens)) < 1 and not limits.fills_window(tokens)
-
-    def leave(self, checkpoint_id: str) -> None:
-        self._scope.state.left = Left(checkpoint_id, len(self.items), self.meter.reading_of(self.items))
+        return limits.trigger.load(Size(len(self.items), tokens)) < 1 and not fills_window(tokens, limits.window)
 
 
 def can_be_watched(scope: Scope, loaded: Served | None) -> bool:
