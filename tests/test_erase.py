@@ -163,3 +163,16 @@ def test_without_time_travel_a_cleared_chat_leaves_no_byte(open_store):
     _, graph, _ = with_a_card(store, time_travel=False)
     graph.invoke({"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), user(0)]}, CONFIG)
     assert not store.holds(CARD)
+
+
+@pytest.mark.parametrize("defer", [False, True])
+def test_a_graph_with_a_join(store, defer):
+    saver, _, _ = with_a_card(store)
+    builder = StateGraph(MessagesState).add_node("a", lambda s: None).add_node("b", lambda s: None)
+    builder.add_node("c", lambda s: None, defer=defer).add_edge(START, "a").add_edge(START, "b")
+    talk(store, builder.add_edge(["a", "b"], "c").compile(saver), [16])
+    assert store.call(saver, "erase", CONFIG, ["h5"]) == ["h5"]
+    assert CARD not in str(store.call(saver, "history", CONFIG))
+    if store.kind == "postgres":
+        store.call(saver, "prune", ["t"])
+        assert not store.holds(CARD)

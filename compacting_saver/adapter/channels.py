@@ -28,6 +28,7 @@ from .names import (
     find,
     is_a,
 )
+from .serializers import decoded
 from .store import Store
 
 Channel: TypeAlias = BaseChannel[Any, Any, Any]
@@ -203,6 +204,7 @@ def is_finished(checkpoint: Checkpoint) -> bool:
 
 
 def _is_full(channel: str, value: Any) -> bool:
+    value = decoded(value)  # the checkpoint may have been read verbatim
     arrived = value[0] if isinstance(value, tuple | list) else value  # a deferred node's join has a flag too
     awaited = channel.removeprefix(JOIN).rpartition(":")[0]
     return len("+".join(arrived)) == len(awaited)

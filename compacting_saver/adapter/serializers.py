@@ -67,6 +67,12 @@ def _undecoded(usual: Hook, code: int, data: bytes) -> Any:
     return usual(code, data) if code > DELTA_SNAPSHOT else ormsgpack.Ext(code, data)
 
 
+def decoded(value: Any) -> Any:
+    """A value of Python's own types, with any part that `verbatim` left as bytes made into its object."""
+    serde = JsonPlusSerializer()
+    return serde.loads_typed(serde.dumps_typed(value))
+
+
 def strict_serializer() -> JsonPlusSerializer:
     """One that imports no class that a store names."""
     if "allowed_msgpack_modules" not in inspect.signature(JsonPlusSerializer).parameters:
