@@ -319,6 +319,19 @@ def test_a_deep_agents_own_summary_does_not_hide_the_list(store):
     assert next(m for m in model.requests[-1] if m.type != "system").content.startswith(PREFIX)
 
 
+@pytest.mark.parametrize("full_state", [False, True])
+@pytest.mark.parametrize("has_id", [False, True])
+def test_nor_does_it_after_a_compaction_between_runs(memory, full_state, has_id):
+    inner, model = memory.connect(), Model()
+    talk(memory, create_deep_agent(model, checkpointer=inner), 10)
+    event = {"cutoff_index": 16, "summary_message": HumanMessage("theirs"), "file_path": None}
+    update = {"_summarization_event": event | ({"cutoff_message_id": "h8"} if has_id else {})}
+    memory.call(create_deep_agent(model, checkpointer=inner), "update_state", CONFIG, update, as_node="model")
+    saver = CompactingSaver(inner, trigger=("messages", 22), keep=("messages", 2), full_state=full_state)
+    talk(memory, create_deep_agent(model, checkpointer=saver), range(10, 30))
+    assert [request[-1].id for request in model.requests[10:]] == [f"h{n}" for n in range(10, 30)]
+
+
 def test_a_transcript_channel(memory, durability):
     saver = CompactingSaver(memory.connect(), **SMALL)
     graph = chat(saver, state=TranscriptState)

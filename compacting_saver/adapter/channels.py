@@ -13,9 +13,10 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 from langgraph.types import Send
 from pydantic import BaseModel
 
-from ..plan.messages import Item, is_message, is_message_list
+from ..plan.messages import Item, ids_of, is_message, is_message_list
 from .names import (
     BRANCH,
+    DEEPAGENTS_EVENT,
     DELTA_COUNTERS,
     ERROR,
     ERROR_SOURCE_NODE,
@@ -100,6 +101,15 @@ def with_fields(state: Any, changes: Mapping[str, Any]) -> Any:
     for key, value in changes.items():
         object.__setattr__(state, key, value)  # it may be frozen
     return state
+
+
+def without_stale_event(state: Any, name: str) -> Any:
+    """`state` without deepagents' summary, unless that was made of the list which `state` has now."""
+    event = state.get(DEEPAGENTS_EVENT) if isinstance(state, dict) else None
+    if not event:
+        return state
+    following = ids_of(state[name][event["cutoff_index"] :][:1])
+    return state if following == [event.get("cutoff_message_id", "")] else {**state, DEEPAGENTS_EVENT: None}
 
 
 def written_to(name: str, update: Any) -> list[Item]:

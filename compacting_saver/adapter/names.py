@@ -18,7 +18,7 @@ DELTA_COUNTERS = "counters_since_delta_snapshot"
 PRIVATE_KEY = "__pregel_"
 """Config keys that begin so stay out of metadata and traces."""
 DEEPAGENTS_EVENT = "_summarization_event"
-"""Where deepagents keeps indexes into the message list."""
+"""Where deepagents keeps its own summary, with the index of the first message that follows it."""
 
 # The keys of a task's config.
 READ, READ_STATE, SEND, CHECKPOINTER = "__pregel_read", "__pregel_read_state", "__pregel_send", "__pregel_checkpointer"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..adapter.channels import is_delta, map_lists, with_fields
+from ..adapter.channels import is_delta, map_lists, without_stale_event
 from ..adapter.loop import Loop
-from ..adapter.names import DEEPAGENTS_EVENT, TASKS
+from ..adapter.names import TASKS
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.messages import Item, id_of
 from ..recall.auto import Recaller
@@ -61,10 +61,8 @@ class Tasks:
         def shown(items: list[Item]) -> list[Item]:
             return recalled.applied(fold.applied(self._reordered.view(items) or items))
 
-        state = map_lists(state, self._name, shown)
-        if isinstance(state, dict) and state.get(DEEPAGENTS_EVENT):
-            return with_fields(state, {DEEPAGENTS_EVENT: self._loop.channels[DEEPAGENTS_EVENT].get()})
-        return state
+        short = map_lists(state, self._name, shown)
+        return state if short is state else without_stale_event(short, self._name)
 
     def write(self, writes: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
         if not (self._view.fold.before or self._recalled.before or self._from_subgraphs):
