@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -136,3 +137,20 @@ def test_time_travel_into_a_lasting_subgraph(store):
     store.call(graph, "invoke", None, before_sub[6].config)
     assert model.requests[-1] == model.requests[6]
     assert store.call(saver, "history", CONFIG) == transcript(7)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("trigger", [("messages", 8), ("messages", 13)])
+def test_an_agent_that_pauses_gives_back_what_it_was_given_and_all_that_it_added(store, trigger, restarts):
+    def build(saver):
+        sub = agent(None, tool_user(3), middleware=[HumanInTheLoopMiddleware({"lookup": True})])
+        return parent_of(lambda s: {"messages": sub.invoke(s)["messages"][len(s["messages"]) :]}, saver)
+
+    inner, bare = store.connect(), build(InMemorySaver())
+    saver = CompactingSaver(inner, trigger=trigger)
+    for n in range(6):
+        for given in [{"messages": [user(n)]}, *[Command(resume={"decisions": [{"type": "approve"}]})] * 3]:
+            saver = CompactingSaver(inner, trigger=trigger) if restarts else saver
+            store.call(build(saver), "invoke", given, CONFIG)
+            bare.invoke(given, CONFIG)
+    assert gist(store.call(saver, "history", CONFIG)) == gist(bare.get_state(CONFIG).values["messages"])

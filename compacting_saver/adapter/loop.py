@@ -15,7 +15,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command
 
 from .channels import SNAPSHOT_NOW, Channel, is_delta
-from .names import CHECKPOINTER, DELTA_COUNTERS, READ, READ_STATE, SEND, START
+from .names import CHECKPOINTER, DELTA_COUNTERS, READ, READ_STATE, RESUMING, SEND, START
 
 _RUNS = ("__enter__", "__aenter__")
 _UPDATES = ("perform_superstep", "aperform_superstep")
@@ -149,6 +149,11 @@ class Loop:
             if task.name == START:
                 return task.input
         return None
+
+    @property
+    def resumed_with(self) -> Any:
+        """The input that a paused subgraph was called with again. LangGraph ignores it, and loads the checkpoint."""
+        return self._loop.input if self._loop.config["configurable"].get(RESUMING) else None
 
     @property
     def may_redact(self) -> bool:

@@ -122,25 +122,34 @@ def whole_history(items: Sequence[Item], archive: Archive, missing: list[str] | 
 
 
 def unfolding(items: list[Item], archive: Archive, like: Sequence[Item] = ()) -> Fold:
-    """The fold that gives a tidy list, from its originals; or only from `like`, an earlier state of the same list."""
-    earlier = summary_of(like, archive)
-    entries = [*backwards(items, archive, earlier.name.key if earlier else None)][::-1]
-    stand_ins: dict[str | None, list[Item]] = {}
-    waiting: list[Item] = []
-    for item in like if earlier else ():
-        if archive.name_of(item):
-            waiting.append(item)
-        elif waiting:
-            stand_ins[id_of(item)], waiting = waiting, []
+    """The fold that gives a tidy list from its originals.
+
+    `like` is the same list at another time. The fold then starts from that list's stand-ins, if they still hold.
+    """
+    until = shared_part(items, like, archive)
+    fold = _unfolding(items, archive, until)
+    earlier = _unfolding(list(like), archive, until).moved_to(fold.before) if like else None
+    if earlier is None:
+        return _unfolding(items, archive, None) if until else fold
+    places = {source: i for i, source in enumerate(earlier.sources) if source is not None}
+    if not places.keys() >= {*fold.sources} - {None}:  # `like` is the shorter one
+        return Fold(earlier.after, earlier.after, [*range(len(earlier.after))])
+    return Fold(earlier.after, fold.after, [None if source is None else places[source] for source in fold.sources])
+
+
+def shared_part(items: Sequence[Item], like: Sequence[Item], archive: Archive) -> str | None:
+    """The key of `like`'s summary, if that of `items` goes on from it."""
+    later, earlier = summary_of(items, archive), summary_of(like, archive)
+    return earlier.name.key if later and earlier and archive.descends(later.name, earlier.name) else None
+
+
+def _unfolding(items: list[Item], archive: Archive, until: str | None) -> Fold:
     before: list[Item] = []
     sources: list[int | None] = [None] * len(items)
-    for at, item in entries:
-        before += stand_ins.pop(id_of(item), ()) if id_of(item) or len(before) == leading_systems(like) else ()
+    for at, item in [*backwards(items, archive, until)][::-1]:
         if at is not None:
             sources[at] = len(before)
         before.append(original(item, archive))
-    if earlier and not summary_of(before, archive):  # the message that followed it has been removed
-        return unfolding(items, archive)
     return Fold(before, list(items), sources)
 
 

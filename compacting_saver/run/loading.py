@@ -37,7 +37,8 @@ def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -
     written = [item for update in caller.incoming for item in written_to(name, update)] if caller.incoming else []
     suspect = _suspect_writes(found.saved, name)
     wants_all = (scope.settings.full_state and not is_per_call(scope.namespace)) or (is_unjoined and state.resends > 1)
-    is_needed = wants_all or suspect or any(map(id_of, written))
+    given = written_to(name, caller.loop.resumed_with) if caller.loop and is_per_call(scope.namespace) else []
+    is_needed = wants_all or given or suspect or any(map(id_of, written))
     slot = find_slot(found.saved.checkpoint, name) if is_needed or is_unjoined else None
     if slot is None:
         return found, None
@@ -51,6 +52,8 @@ def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -
     is_changed, summary = view.follow(head.items), view.summary
     if wants_all:
         is_changed |= bool(summary) and view.unfold()
+    elif given:
+        is_changed |= view.unfold(like=given)
     else:
         theirs = scope.callers_list() if is_unjoined and scope.namespace else []
         is_changed |= view.become_copy_of(theirs) or view.unfold_for([*written, *_naming_old_ones(suspect, head.items)])

@@ -11,7 +11,7 @@ from ..archive.history import Summary, go_with, summaries, summary_of, unfolding
 from ..archive.parts import ArchiveError, Part
 from ..archive.records import Outline
 from ..plan.fold import NO_FOLD, Fold
-from ..plan.messages import Item, begins_with, id_of, ids_of, leading_systems
+from ..plan.messages import Item, are_same, begins_with, id_of, ids_of, leading_systems
 from ..plan.meter import Meter, Reading
 from ..plan.standins import origin_of
 from ..recall.auto import turn_under_way
@@ -140,6 +140,8 @@ class View:
         """The nodes' list stays as it is."""
         with contextlib.suppress(ArchiveError):
             fold = unfolding(self.items, self.archive, like)
+            if are_same(fold.before, self.items):
+                return False
             later = self.fold.moved_to(self.items) if self.fold.before else None
             self._set(fold.before, fold.then(later, fold.before) if later else fold)
             self.inherited.insert(0, Step.saved(fold))
