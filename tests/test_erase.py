@@ -14,6 +14,7 @@ from .support import (
     SMALL,
     DeltaState,
     Model,
+    agent,
     call,
     chat,
     filler,
@@ -22,6 +23,7 @@ from .support import (
     result,
     summarizer,
     talk,
+    tool_user,
     transcript,
     user,
 )
@@ -173,6 +175,29 @@ def test_a_graph_with_a_join(store, defer):
     talk(store, builder.add_edge(["a", "b"], "c").compile(saver), [16])
     assert store.call(saver, "erase", CONFIG, ["h5"]) == ["h5"]
     assert CARD not in str(store.call(saver, "history", CONFIG))
+    if store.kind == "postgres":
+        store.call(saver, "prune", ["t"])
+        assert not store.holds(CARD)
+
+
+@pytest.mark.parametrize("full_state", [False, True])
+@pytest.mark.parametrize("how", ["erase", "remove", "edit", "input"])
+def test_a_request_that_the_summarizer_was_shown_leaves_the_summary_too(store, how, full_state):
+    model = tool_user(5)
+    settings = {"trigger": ("messages", 14), "keep": ("messages", 12), "full_state": full_state}
+    saver = CompactingSaver(store.connect(), summarizer(), **settings)
+    graph = agent(saver, model)
+    store.call(graph, "update_state", CONFIG, {"messages": transcript(5)}, as_node="model")
+    store.call(graph, "invoke", {"messages": [user(5, f"Refund to card {CARD}")]}, CONFIG)
+    assert CARD in store.call(saver, "status", CONFIG).summary
+    if how == "erase":
+        store.call(saver, "erase", CONFIG, ["h5"])
+    elif how != "input":
+        write = RemoveMessage("h5") if how == "remove" else user(5, "Never mind.")
+        store.call(graph, "update_state", CONFIG, {"messages": [write]}, as_node="model")
+    model.requests.clear()
+    store.call(graph, "invoke", {"messages": [user(5, "Never mind.")] * (how == "input") + [user(6)]}, CONFIG)
+    assert CARD not in model.read
     if store.kind == "postgres":
         store.call(saver, "prune", ["t"])
         assert not store.holds(CARD)

@@ -62,6 +62,8 @@ class NewSummary(NamedTuple):
     """Without its key, which the archived span decides."""
     before: str | None = None
     """The summary that it replaces, to be kept with the span."""
+    shown: Counter[int] = Counter()  # noqa: RUF012
+    """The marks of the messages that stay in the list, and that it may repeat."""
 
 
 def carry_out(
@@ -130,6 +132,8 @@ def refit(sections: Sections, clue: Clue, archive: Archive, prefix: str, by_id: 
     present, name = Counter(marks), name_of(clue.summary)
     assert name, "a clue is a summary"
     with contextlib.suppress(ArchiveError):
+        if not all(Counter(part.shown) <= present for part in archive.chain(name.key)):
+            return None
         for wanted, text, draft in _summaries_so_far(clue, name, archive, prefix):
             if wanted and wanted <= present and (cut := _cut_for(wanted.copy(), marks, groups)):
                 return carry_out(sections, {}, NewSummary(cut, text, name._replace(draft=draft)), archive, by_id)
@@ -186,18 +190,21 @@ def _archive_span(items: list[Item], new: NewSummary, sections: Sections, archiv
     by_id, total = by_id and has_unique_ids(items), 0
     if key:
         with contextlib.suppress(ArchiveError):
-            total, was_by_id = archive.totals(key)
-            by_id = by_id and was_by_id
+            previous = archive.newest(key)
+            total, by_id = previous.total, by_id and previous.by_id
     held: list[int] = []
-    for batch in archive.batches(items[: cut.end]):
+    # A summary that evicts nothing still needs a part, if its writer was shown anything.
+    batches = [*archive.batches(items[: cut.end])] or [range(0)] * bool(new.shown)
+    for batch in batches:
         span = [*held, *batch]
         holes = [[position, i] for position, i in enumerate(span) if i in cut.held]
         held = [i for _, i in holes if role_of(items[i]) != "system"]
         named = [[position, id_of(items[i]), *([] if i in held else ["system"])] for position, i in holes]
         messages = [items[i] for i in span if i not in cut.held]
+        shown = sorted(new.shown.elements()) if batch is batches[-1] else []
         total += len(messages)
-        own_key = f"{origin}-{Name(key).depth + 1 if key else 1}-{fingerprint([key, messages, named])[:16]}"
-        archive.staged[own_key] = Part(own_key, messages, key, named, total=total, by_id=by_id, before=before)
+        own_key = f"{origin}-{Name(key).depth + 1 if key else 1}-{fingerprint([key, messages, named, shown])[:16]}"
+        archive.staged[own_key] = Part(own_key, messages, key, named, [], total, by_id, before, shown=shown)
         key, before = own_key, None
     assert key, "a cut evicts messages or follows a summary"
     return key

@@ -1,14 +1,15 @@
 """Puts the originals back in the place of a list's stand-ins."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ..plan.content import text_of
+from ..plan.content import mark_of, text_of
 from ..plan.fold import Fold
 from ..plan.messages import Item, has_unique_ids, id_of, ids_of, leading_systems
 from ..plan.providers import rebound
-from ..plan.standins import ID_PREFIX, Name, reference_of, without_name
+from ..plan.standins import ID_PREFIX, Name, checksum, reference_of, without_name
 from .parts import Archive, ArchiveError, Part
 
 Entry: TypeAlias = tuple[int | None, Item]
@@ -151,6 +152,25 @@ def _unfolding(items: list[Item], archive: Archive, until: str | None) -> Fold:
             sources[at] = len(before)
         before.append(original(item, archive))
     return Fold(before, list(items), sources)
+
+
+def marks_of(items: Iterable[Item], archive: Archive) -> Counter[int]:
+    """The marks of the originals of these messages."""
+    return Counter(mark_of(original(item, archive, missing=[])) for item in items)
+
+
+def shown_to_writer(part: Part, kept: Iterable[Item], archive: Archive) -> Counter[int]:
+    """The marks of those of the `kept` messages that the summary which ends with `part` may repeat."""
+    if part.shown is not None:
+        return Counter(part.shown)
+    return marks_of((item for item in kept if checksum(id_of(item) or mark_of(item)) == part.during), archive)
+
+
+def shown_with(summary: Summary | None, kept: Iterable[Item], archive: Archive) -> Counter[int]:
+    """The same for a list's summary. Nothing is known of one whose part is lost."""
+    with contextlib.suppress(ArchiveError):
+        return shown_to_writer(archive.newest(summary.name.key), kept, archive) if summary else Counter()
+    return Counter()
 
 
 class ArchivedPast:

@@ -3,7 +3,7 @@
 import struct
 import threading
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -64,8 +64,8 @@ class Known:
         """The keys of parts that came with a copy of another thread."""
         self.unlogged: list[Link] = []
         """Parts that the log lacks, such as format 1's. They go in with its next entry."""
-        self.totals: dict[str, tuple[int, bool]] = {}
-        """Of the part that was saved last."""
+        self.last_saved: dict[str, Any] = {}
+        """The part that was saved last, under its key and without any text."""
         self._lineages: dict[str, Lineage] = {}
         self._lock = threading.Lock()
 

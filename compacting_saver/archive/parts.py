@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, cast
 
@@ -24,8 +24,8 @@ from ..plan.messages import Item
 from ..plan.standins import Name, checksum, name_of
 from .lineage import Known, Lineage, Link
 
-FORMAT = 2
-READABLE_FORMATS = (1, 2)
+FORMAT = 3
+READABLE_FORMATS = (1, 2, 3)
 PREFIX = "__compacting_saver__."
 LOG = "log"
 PART_BYTES = 128_000
@@ -79,6 +79,11 @@ class Part:
     """The summary of the chain before this part, to go on from after a draft or an edit."""
     during: str | None = None
     """The request that a model was working on when the part was made."""
+    shown: list[int] | None = None
+    """The marks of the messages that stayed in the list, but that a writer of this part's summary had been shown.
+
+    None in formats 1 and 2, where only `during` tells of one.
+    """
     summary: str | None = None
     """Format 1's counterpart of `before`: the summary of the chain up to and including this part."""
 
@@ -117,12 +122,12 @@ class Archive:
         name = name_of(item)
         return name if name and self.vouches_for(name.key, name.seal) else None
 
-    def totals(self, key: str) -> tuple[int, bool]:
-        """A part's `total` and `by_id`. A read would queue behind the saves of the run that waits for the plan."""
-        if not (known := self._known.totals.get(key)):
-            part = self.read(key)
-            known = part.total, part.by_id
-        return known
+    def newest(self, key: str) -> Part:
+        """The part that a summary names, perhaps without its messages.
+
+        The one that was saved last is remembered, since a read would queue behind the saves of a run that waits.
+        """
+        return self._known.last_saved.get(key) or self.read(key)
 
     def read(self, key: str) -> Part:
         recent = self._recent = LRUCache(8) if self._recent is None else self._recent
@@ -206,7 +211,7 @@ class Archive:
                 value |= {"messages": [], "pieces": [whole[0], len(starts)]}
             self.replace(part.key, value)
             if part.is_in_chain:
-                self._known.totals = {part.key: (part.total, part.by_id)}
+                self._known.last_saved = {part.key: replace(part, messages=[], before=None)}
             if part.is_in_chain and (lineage := self._known.lineage(Name(part.key).origin)).ends_with(part.previous):
                 self._known.extend(Name(part.key).origin, lineage, [part.link])
 

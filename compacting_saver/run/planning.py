@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..adapter.channels import merges_by_id
 from ..archive.folds import NewSummary, Sections, carry_out
-from ..archive.history import ArchivedPast
+from ..archive.history import ArchivedPast, marks_of, shown_with
 from ..archive.parts import Archive, Part
 from ..plan.goal import Goal
 from ..plan.limits import Size
@@ -71,7 +71,9 @@ def plan(scope: Scope, job: Job, snapshot: Snapshot, goal: Goal, may_wait: bool)
     new, old = None, sections.summary
     if made.cut:
         before = old.text(settings.policy.prefix) if old and settings.summarizer and not old.name.draft else None
-        new = NewSummary(made.cut, made.text, Name("", "", made.draft, goal.ceiling, goal.window or 0), before)
+        evicted = marks_of([sections.body[i] for i in made.cut.evicted], archive)
+        shown = marks_of(made.shown, archive) | (shown_with(old, sections.body, archive) - evicted)
+        new = NewSummary(made.cut, made.text, Name("", "", made.draft, goal.ceiling, goal.window or 0), before, shown)
     by_id = merges_by_id(scope.state.channel, sections.body[-1])
     fold = carry_out(sections, made.rewrites, new, archive, by_id)
     return Step(fold, Unsaved(newly_staged(archive, snapshot.staged), report))

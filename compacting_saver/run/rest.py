@@ -35,6 +35,7 @@ def view_of(scope: Scope, head: Head, loaded: Loaded) -> View:
     if head.served.overhead is not None:
         scope.thread.counts.compacted(head.items, head.served.overhead)
     view.follow(head.items)
+    view.drop_outdated_summary(head.items)
     if scope.settings.full_state and view.summary:
         view.unfold()
     view.remember(head.served.outline or loaded.outline, loaded.clue)

@@ -70,7 +70,7 @@ def _at_rest(
             return
         items, is_stale = head.items, head.slot.is_delta
     view = View(scope, saves_at_once=False)
-    has_come_back = view.follow(items)
+    has_come_back = view.follow(items) or view.drop_outdated_summary(items)
     if scope.namespace and not error and view.is_copy_of(scope.callers_list()):
         return  # it takes its parent's summary when it is next loaded
     if is_run and has_come_back and len(summaries(items, view.archive)) == 1 and len(items) > len(view.items):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from ..adapter.channels import merges_by_id
 from ..archive.folds import Clue, Sections, can_take_effect, in_effect, refit
-from ..archive.history import Summary, go_with, summaries, summary_of, unfolding, whole_history
+from ..archive.history import Summary, go_with, marks_of, shown_with, summaries, summary_of, unfolding, whole_history
 from ..archive.parts import ArchiveError, Part
 from ..archive.records import Outline
 from ..plan.fold import NO_FOLD, Fold
@@ -113,8 +113,18 @@ class View:
         elif has_grown:
             self._set(list(items), self.fold)
         else:
+            was = self.short
             self._refold(list(items))
+            return self.drop_outdated_summary(was)
         return False
+
+    def drop_outdated_summary(self, was: list[Item]) -> bool:
+        """Go back to the originals if the summary's writer was shown a message that has changed. True if so."""
+        shown = shown_with(self.summary, was, self.archive)
+        if not shown or shown <= marks_of(self.short, self.archive):
+            return False
+        self._set(whole_history(self.items, self.archive), NO_FOLD)
+        return True
 
     def _refold(self, items: list[Item]) -> None:
         """Keep the newest fold that the change has left whole."""

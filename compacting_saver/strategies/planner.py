@@ -60,6 +60,8 @@ class Plan:
     """Of the stand-in for what `cut` evicts."""
     draft: bool = False
     """`Digest` stood in for `Summarize`."""
+    shown: list[Item] = field(default_factory=list)
+    """The messages that stay in the list, and that the summary may repeat."""
     strategies: list[str] = field(default_factory=list)
     error: Exception | None = None
 
@@ -172,6 +174,7 @@ class Planner:
         # A request that no model has answered led to nothing in the span, and a node may yet redact it.
         is_answered = request and "assistant" in self._layout.roles[request[-1] :]
         context = [self._messages[i] for i in request] if is_answered else []
+        self._plan.shown = context
         summary = strategy.write(writer, start, unread, context, span)
         writer.memo.note(previous, owed, ahead, summary)
         return summary
