@@ -1,7 +1,7 @@
 """A LangGraph checkpointer that compacts long threads as they are saved, and loses nothing."""
 
 from .archive.parts import ArchiveError
-from .in_graph import recall_tool
+from .in_graph import ahistory, history, recall_tool
 from .reports import Compaction, Status
 from .saver import CompactingSaver
 from .strategies.digest import Digest
@@ -19,5 +19,7 @@ __all__ = [
     "Strategy",
     "Summarize",
     "Trim",
+    "ahistory",
+    "history",
     "recall_tool",
 ]

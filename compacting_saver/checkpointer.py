@@ -1,7 +1,6 @@
 """The checkpointer that LangGraph sees. Each member is spelled out, since `__getattr__` would lose to the base's."""
 
 import copy
-import inspect
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,17 +17,17 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from .adapter import codec
+from .adapter.checkpoints import versions_to_store
 from .adapter.listing import Listing
-from .adapter.loop import find_caller
-from .adapter.names import DEEPAGENTS_EVENT, PREVIOUS, ROOT, TASKS, is_a
+from .adapter.loop import Caller, find_caller
 from .adapter.store import address, has_time_to_live, implements, takes_task_path
 from .archive.parts import Archive, is_private
 from .archive.records import served
 from .archive.upkeep import copy_thread
 from .run import unjoined
 from .run.engine import Engine, Scope, Shared
-from .run.loading import load
-from .run.pruning import prune
+from .run.loading import find, load
+from .run.requests import prune
 from .run.run import Run, run_in
 from .settings import Settings
 
@@ -52,13 +51,22 @@ class Checkpointer(BaseCheckpointSaver[Any]):
     # Loading.
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        caller, scope = find_caller(self._engine.settings.channel), Scope(self._engine, config)
-        return load(scope, caller, codec.reader(self.inner).get_tuple(config))
+        caller = find_caller(self._engine.settings.channel)
+        return self._load(config, caller, codec.reader(self.inner).get_tuple(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        caller, scope = find_caller(self._engine.settings.channel), Scope(self._engine, config, is_async=True)
-        stored = await codec.reader(self.inner).aget_tuple(config)
-        return await self._engine.attempt(partial(load, scope, caller, stored))
+        caller = find_caller(self._engine.settings.channel)
+        return await self._aload(config, caller, await codec.reader(self.inner).aget_tuple(config))
+
+    def _load(self, config: RunnableConfig, caller: Caller, stored: CheckpointTuple | None) -> CheckpointTuple | None:
+        scope = Scope(self._engine, config)
+        return load(scope, caller, stored, find(scope, caller, stored))
+
+    async def _aload(
+        self, config: RunnableConfig, caller: Caller, stored: CheckpointTuple | None
+    ) -> CheckpointTuple | None:
+        scope = Scope(self._engine, config, is_async=True)
+        return load(scope, caller, stored, await self._engine.read(partial(find, scope, caller, stored)))
 
     def list(
         self,
@@ -75,7 +83,7 @@ class Checkpointer(BaseCheckpointSaver[Any]):
                 for stored in self.inner.list(config, filter=filter, before=before, limit=rows):
                     if listing.shows(stored) and not (first := stored if caller.goes_on else None):
                         yield served(stored, name).saved
-        if config and caller.goes_on and (saved := load(Scope(self._engine, config), caller, first)):
+        if config and caller.goes_on and (saved := self._load(config, caller, first)):
             yield saved
 
     async def alist(
@@ -93,10 +101,8 @@ class Checkpointer(BaseCheckpointSaver[Any]):
                 async for stored in self.inner.alist(config, filter=filter, before=before, limit=rows):
                     if listing.shows(stored) and not (first := stored if caller.goes_on else None):
                         yield served(stored, name).saved
-        if config and caller.goes_on:
-            scope = Scope(self._engine, config, is_async=True)
-            if saved := await self._engine.attempt(partial(load, scope, caller, first)):
-                yield saved
+        if config and caller.goes_on and (saved := await self._aload(config, caller, first)):
+            yield saved
 
     # Saving.
 
@@ -129,34 +135,35 @@ class Checkpointer(BaseCheckpointSaver[Any]):
         stored = await self.inner.aput(config, ready, metadata, versions)
         scope.state.stored_versions = checkpoint["channel_versions"].copy()
         if not run:
-            await self._engine.attempt(partial(unjoined.saved, scope, checkpoint, metadata), may_wait=True)
+            await self._engine.off_loop(partial(unjoined.saved, scope, checkpoint, metadata), may_wait=True)
         return stored
 
     def _to_store(
         self, scope: Scope, run: Run | None, checkpoint: Checkpoint, new: ChannelVersions
     ) -> tuple[Checkpoint, ChannelVersions]:
-        name, values, versions = scope.settings.channel, checkpoint["channel_values"], checkpoint["channel_versions"]
-        # A version that a record minted has no blob, yet LangGraph takes it for stored. In doubt, store it.
-        for channel in values.keys() & (name, PREVIOUS, ROOT, TASKS, DEEPAGENTS_EVENT):
-            is_old = channel in versions and channel not in new
-            if is_old and scope.state.stored_versions.get(channel) != versions[channel]:
-                new = new if is_a(values[channel], "_TranscriptWrite") else {**new, channel: versions[channel]}
-        checkpoint = run.saves.checkpoint(checkpoint, new) if run else checkpoint
+        """The checkpoint with the short list in it, and the versions of the channels that have to be saved."""
+        name = scope.settings.channel
+        new = versions_to_store(checkpoint, new, scope.state.stored_versions, name)
+        if run:
+            with scope.logging_faults("met a bug in compacting_saver, so a checkpoint has the whole list"):
+                checkpoint = run.saves.checkpoint(checkpoint, new)
         items: Any = checkpoint["channel_values"].get(name)
         if codec.is_worth_packing(items, self.inner, name in new):
-            ready = self._engine.shared.encoder.encoded(items, scope.thread.id, scope.namespace)
-            checkpoint = {**checkpoint, "channel_values": {**checkpoint["channel_values"], name: ready}}
+            checkpoint = {
+                **checkpoint,
+                "channel_values": {**checkpoint["channel_values"], name: codec.packed_list(items)},
+            }
         return checkpoint, new
 
     def put_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
         run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[False] else {}
-        self.inner.put_writes(config, run.saves.writes(writes) if run else writes, task_id, **path)
+        self.inner.put_writes(config, _writes_to_store(run, config, writes), task_id, **path)
         if not run and unjoined.may_stop(writes):
             unjoined.stopped(Scope(self._engine, config), config["configurable"]["checkpoint_id"], writes)
 
     async def aput_writes(self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = "") -> None:
         run, path = run_in(self._engine, config), {"task_path": task_path} if self._takes_path[True] else {}
-        await self.inner.aput_writes(config, run.saves.writes(writes) if run else writes, task_id, **path)
+        await self.inner.aput_writes(config, _writes_to_store(run, config, writes), task_id, **path)
         if not run and unjoined.may_stop(writes):
             scope, checkpoint_id = Scope(self._engine, config, is_async=True), config["configurable"]["checkpoint_id"]
             await self._engine.off_loop(partial(unjoined.stopped, scope, checkpoint_id, writes), may_wait=True)
@@ -246,9 +253,11 @@ class Checkpointer(BaseCheckpointSaver[Any]):
         return await codec.reader(self.inner).aget_delta_channel_history(config=config, channels=channels)
 
 
-# LangGraph inspects one of these at every run, which takes far less time once the answer is there.
-for _method in (Checkpointer.put_writes, Checkpointer.aput_writes):
-    vars(_method)["__signature__"] = inspect.signature(_method)
+def _writes_to_store(run: Run | None, config: RunnableConfig, writes: Writes) -> Writes:
+    if run:
+        with run.scope.logging_faults("met a bug in compacting_saver, so a Send was stored whole"):
+            return run.saves.writes(writes, config["configurable"]["checkpoint_id"])
+    return writes
 
 
 def _innermost(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:

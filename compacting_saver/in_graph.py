@@ -1,4 +1,4 @@
-"""What users put inside a graph: the node that compacts the state itself, and the recall tool."""
+"""What users call inside a graph: `history`, the node that compacts the state itself, and the recall tool."""
 
 from functools import partial
 from typing import Any
@@ -8,23 +8,43 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_stream_writer
 
 from .adapter.channels import list_channel, overwriting
-from .adapter.loop import live_channels, savers_of
+from .adapter.loop import live_channels, savers_of, thread_of_task
 from .adapter.names import DEEPAGENTS_EVENT, PREVIOUS, ROOT
 from .checkpointer import Checkpointer
-from .plan.messages import Item
+from .plan.messages import Item, are_identical
 from .plan.standins import name_of, reference_of
 from .recall import tool
 from .reports import as_event
+from .run import requests
 from .run.engine import Engine, Scope
-from .run.run import run_in
-from .run.shorten import Occasion, shorten
+from .run.run import Run, run_in, task_in
+from .run.shorten import Occasion, saved_at_once, shortened
 from .run.view import View
 
 
+def history(
+    config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
+) -> list[Item]:
+    """`saver.history`, for a node or a tool that does not have the saver. Pass the config that it was given."""
+    scope = _scope_in_run(None, config, "history(config)", is_async=False)
+    return requests.history(scope, config["configurable"].get("checkpoint_id"), limit, before, skip_missing)
+
+
+async def ahistory(
+    config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
+) -> list[Item]:
+    scope = _scope_in_run(None, config, "ahistory(config)", is_async=True)
+    arguments = config["configurable"].get("checkpoint_id"), limit, before, skip_missing
+    return await scope.engine.off_loop(partial(requests.history, scope, *arguments))
+
+
 def scope_of_task(engine: Engine, config: RunnableConfig, is_async: bool) -> Scope:
-    """That of the graph which a node or a tool runs in. Its namespace is the task's, less one level."""
-    scope = Scope(engine, config, is_async)
-    run = run_in(engine, config, any_namespace=True)
+    """The scope of the graph that a node or a tool runs in, or of the root graph if `config` names another thread."""
+    scope, run = Scope(engine, config, is_async), config["configurable"].get(engine.key)
+    own_thread = run.scope.thread.id if isinstance(run, Run) else thread_of_task(config)
+    if own_thread not in (None, scope.thread.id):
+        return scope.within("")
+    scope.is_in_task, run = True, run_in(engine, config, any_namespace=True)
     return scope.within(run.scope.namespace if run else scope.namespace.rpartition("|")[0])
 
 
@@ -67,7 +87,7 @@ def compact_state(engine: Engine, config: RunnableConfig) -> Any:
 
 async def acompact_state(engine: Engine, config: RunnableConfig) -> Any:
     scope = _scope_in_run(engine, config, "this step", is_async=True)
-    return await engine.attempt(partial(_update, scope), may_wait=True)
+    return await engine.off_loop(partial(_update, scope), may_wait=True)
 
 
 def _update(scope: Scope) -> Any:
@@ -78,7 +98,11 @@ def _update(scope: Scope) -> Any:
         scope.reporter.warn_once("channel", message, scope.thread.id, scope.settings.channel)
         return None
     scope.state.has_node = True
-    items = run.compactor().shorten_state() if run else _shortened(scope)
+    if scope.settings.full_state:  # a state that must keep the originals has no place for a summary
+        return None
+    items = run.short_list_for_state() if run else _shortened(scope)
+    if items and (task := task_in(scope.engine, scope.config)):
+        task.keep_stand_ins(items)
     value = overwriting(channels[name], items) if items else None
     if value is None or name == ROOT:
         return value
@@ -86,17 +110,15 @@ def _update(scope: Scope) -> Any:
 
 
 def _shortened(scope: Scope) -> list[Item] | None:
-    """In a run that could not be joined. A state that must keep the originals has no place for a summary."""
-    view, loaded = View(scope, saves_at_once=True), scope.state.loaded
-    if scope.settings.full_state:
-        return None
+    """The short list of a run that could not be joined. None if the state has it already."""
+    items = scope.callers_list()
     with scope.harmless():
-        is_changed = view.follow(scope.callers_list())
-        view.remember(loaded.outline, loaded.clue)
-        shorten(view, Occasion(running=True), may_go_on=scope.settings.background)
-        for report in view.reports:
-            get_stream_writer()(as_event(report))
-        return view.short if is_changed or view.steps else None
+        view = View.empty(scope).following(items).recalling(scope.state.loaded.summary)
+        view = shortened(view, Occasion(running=True), may_go_on=scope.settings.background)
+        if (reports := saved_at_once(view)) is not None and not are_identical(view.short, items):
+            for report in reports:
+                get_stream_writer()(as_event(report))
+            return view.short
     return None
 
 
@@ -118,10 +140,10 @@ def make_recall_tool(own: Engine | None) -> BaseTool:
 
 def _recalled(scope: Scope, query: str, page: int) -> str:
     """From the run's own list, which the store may not have yet. A subagent with nothing archived gets the thread's."""
-    items = scope.callers_list()
+    items = scope.callers_list() if scope.is_in_task else []
     run = run_in(scope.engine, scope.config, any_namespace=True)
-    view = run.compactor().view if run else None
-    is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(view and view.steps)
+    view = run.view if run else None
+    is_compacted = any(name_of(item) or reference_of(item) for item in items) or bool(view and view.fold.before)
     if not items or (scope.namespace and not is_compacted):
         head = scope.within("").head()
         items = head.items if head and head.is_exact else items

@@ -11,7 +11,6 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from .adapter.loop import live_channels
-from .archive.history import whole_history
 from .checkpointer import Checkpointer
 from .extras import require
 from .in_graph import compaction_node, make_recall_tool, scope_of_task
@@ -114,12 +113,12 @@ class CompactingSaver(Checkpointer):
 
         With `skip_missing`, a damaged archive gives what is left of it, and no `ArchiveError`.
         """
-        return self._do(config, partial(_history, limit, before, skip_missing))
+        return self._do(config, partial(requests.history, limit=limit, before=before, skip_missing=skip_missing))
 
     async def ahistory(
         self, config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
     ) -> Messages:
-        return await self._ado(config, partial(_history, limit, before, skip_missing))
+        return await self._ado(config, partial(requests.history, limit=limit, before=before, skip_missing=skip_missing))
 
     def search(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
         """The messages of the whole history that best match `query`, best first. The query is plain text."""
@@ -214,27 +213,13 @@ class CompactingSaver(Checkpointer):
         return Scope(self._engine, config, is_async, remember=False)
 
 
-def _list(scope: Scope, checkpoint_id: str | None) -> tuple[Messages, object]:
-    """A node is given its own run's list, which the store may not have yet."""
-    if not checkpoint_id and (live := scope.callers_list()):
-        return live, object()
-    head = requests.exact_head(scope, checkpoint_id)
-    return (head.items, head.version) if head else ([], None)
-
-
-def _history(limit: int | None, before: str | None, skip: bool, scope: Scope, checkpoint_id: str | None) -> Messages:
-    _check_limit(0 if limit is None else limit)
-    (items, version), missing = _list(scope, checkpoint_id), list[str]() if skip else None
-    if limit is None and before is None:
-        return whole_history(items, scope.archive(), missing)
-    return scope.engine.shared.pager.page(items, version, scope.archive(), limit, before, missing) if items else []
-
-
 def _search(query: str, limit: int, scope: Scope, checkpoint_id: str | None) -> Messages:
-    _check_limit(limit)
+    requests.check_limit(limit)
     if not isinstance(query, str):
         raise TypeError(f"query={query!r} must be text")
-    found = scope.engine.shared.searcher.search(_list(scope, checkpoint_id)[0], scope.archive(), query, limit)
+    found = scope.engine.shared.searcher.search(
+        requests.list_at(scope, checkpoint_id)[0], scope.archive(), query, limit
+    )
     if found.missing:
         message = "Thread %r has lost %d of its archive's parts, so search covers only what is left."
         scope.reporter.warn_once(f"missing {scope.thread.id}", message, scope.thread.id, len(found.missing))
@@ -252,8 +237,3 @@ def _erase(ids: Iterable[str] | str, scope: Scope, checkpoint_id: str | None) ->
 
 def _compactions(scope: Scope, _checkpoint_id: str | None) -> Compactions:
     return from_log(scope.archive().read_log(), scope.thread.id, scope.namespace)
-
-
-def _check_limit(limit: object) -> None:
-    if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
-        raise ValueError(f"limit={limit!r} must be a whole number, 0 or more")

@@ -12,6 +12,10 @@ from .servers import unavailable
 POSTGRES_VARIABLE = "COMPACTING_SAVER_POSTGRES"
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "warns(*texts): the library may log warnings that hold these texts")
+
+
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, help="a folder of recorded threads (*.jsonl) to replay as well")
     parser.addoption("--seeds", type=int, default=60, help="how many random histories the property test runs")
@@ -56,9 +60,29 @@ def durability(request):
     return request.param
 
 
-@pytest.fixture
-def warned(caplog):
-    """The library's warnings so far."""
-    return lambda: [
-        r.getMessage() for r in caplog.records if r.name == "compacting_saver" and r.levelno >= logging.WARNING
-    ]
+class Warnings(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.WARNING)
+        self.logged, self.seen = [], 0
+
+    def emit(self, record):
+        self.logged.append(record)
+
+    def __call__(self):
+        self.seen = len(self.logged)
+        return [record.getMessage() for record in self.logged]
+
+
+@pytest.fixture(autouse=True)
+def warned(request):
+    """The library's warnings so far. Its faults become warnings, so one that a test does not expect fails that test.
+
+    A test expects those that it looks at through this fixture, and those that hold a text in its `warns` mark.
+    """
+    logger, handler = logging.getLogger("compacting_saver"), Warnings()
+    logger.addHandler(handler)
+    yield handler
+    logger.removeHandler(handler)
+    expected = [text for mark in request.node.iter_markers("warns") for text in mark.args]
+    unexpected = [r for r in handler.logged[handler.seen :] if not any(text in r.getMessage() for text in expected)]
+    assert not unexpected, logging.Formatter().format(unexpected[0])

@@ -73,25 +73,33 @@ def overwriting(channel: Channel, items: list[Item]) -> Any:
     return [RemoveMessage(REMOVE_ALL_MESSAGES), *items] if merges_by_id(channel, items[0]) else None
 
 
-def map_lists(value: Any, name: str, change: Callable[[list[Any]], list[Any]], depth: int = 3) -> Any:
-    """`value` with `change` applied to its list: a list itself, or one in a state, a `Send` or an `Overwrite`."""
+def map_lists(value: Any, name: str | None, change: Callable[[list[Any]], list[Any]], depth: int = 3) -> Any:
+    """`value` with `change` applied to its list of messages: itself, or one in a state, a `Send` or an `Overwrite`.
+
+    `name` is the list's key. With None, lists under any key are changed.
+    """
     if isinstance(value, list):
         if value and isinstance(value[0], Send):
             return [map_lists(send, name, change, depth) for send in value]
-        return change(value)
-    if not depth:
-        return value
-    if isinstance(value, dict):
-        # `create_react_agent` sends a tool the state inside another dict.
-        inner = {
-            k: v for k, v in value.items() if k in (name, "__overwrite__") or (k == "state" and isinstance(v, dict))
-        }
-    else:
-        key = "arg" if isinstance(value, Send) else "value" if is_a(value, "Overwrite") else name
-        has_fields = key != name or isinstance(value, BaseModel) or dataclasses.is_dataclass(value)
-        inner = {key: getattr(value, key, None)} if has_fields else {}
+        return change(value) if is_message_list(value) else value
+    inner = _fields_to_search(value, name) if depth else {}
     changes = {k: new for k, old in inner.items() if (new := map_lists(old, name, change, depth - 1)) is not old}
     return with_fields(value, changes) if changes else value
+
+
+def _fields_to_search(value: Any, name: str | None) -> Mapping[str, Any]:
+    if isinstance(value, Send):
+        return {"arg": value.arg}
+    if is_a(value, "Overwrite"):
+        return {"value": value.value}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    elif isinstance(value, BaseModel) and not isinstance(value, BaseMessage):
+        value = vars(value)
+    if not isinstance(value, dict):
+        return {}
+    # `create_react_agent` sends a tool the state inside another dict.
+    return {k: v for k, v in value.items() if name is None or k in (name, "__overwrite__", "state")}
 
 
 def with_fields(state: Any, changes: Mapping[str, Any]) -> Any:
@@ -103,19 +111,20 @@ def with_fields(state: Any, changes: Mapping[str, Any]) -> Any:
     return state
 
 
+def is_stale_event(event: Any, items: list[Item]) -> bool:
+    """Whether deepagents has a summary of its own that was made of another list than `items`."""
+    return bool(event) and ids_of(items[event["cutoff_index"] :][:1]) != [event.get("cutoff_message_id", "")]
+
+
 def without_stale_event(state: Any, name: str) -> Any:
-    """`state` without deepagents' summary, unless that was made of the list which `state` has now."""
-    event = state.get(DEEPAGENTS_EVENT) if isinstance(state, dict) else None
-    if not event:
-        return state
-    following = ids_of(state[name][event["cutoff_index"] :][:1])
-    return state if following == [event.get("cutoff_message_id", "")] else {**state, DEEPAGENTS_EVENT: None}
+    is_stale = isinstance(state, dict) and is_stale_event(state.get(DEEPAGENTS_EVENT), state.get(name, []))
+    return {**state, DEEPAGENTS_EVENT: None} if is_stale else state
 
 
 def written_to(name: str, update: Any) -> list[Item]:
     """The messages, and removals, that an input or a write has for the list."""
     pairs = update if isinstance(update, list | tuple) else ()
-    if pairs and all(isinstance(pair, tuple) and pair[0] == name for pair in pairs):
+    if all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs) and any(pair[0] == name for pair in pairs):
         update = dict(pairs)
     if not (isinstance(update, list) or is_message(update) or is_a(update, "Overwrite")):
         update = _list_in(update, name)

@@ -6,15 +6,13 @@ if the serializer has already made exactly that message of them.
 """
 
 import functools
-import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import ormsgpack
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from ..caches import ThreadCache
 from .names import find
 from .serializers import (
     DELTA_SNAPSHOT,
@@ -44,8 +42,6 @@ _ONLY_PLAIN_DATA = (
     | ormsgpack.OPT_PASSTHROUGH_UUID
 )
 _set = object.__setattr__
-_CACHE_BYTES = 32 * 2**20
-_FEWEST_TO_CACHE = 16
 _MOST_PROVEN = 200_000
 _proven: dict[int, type[BaseMessage]] = {}
 
@@ -66,7 +62,7 @@ def _packs_as_langgraph_does() -> bool:
         ToolMessage("e", tool_call_id="2", artifact={"f": True}),
     ]
     dumps = JsonPlusSerializer().dumps_typed
-    return dumps(samples) == dumps(_packed_list(samples))
+    return dumps(samples) == dumps(packed_list(samples))
 
 
 # Saving.
@@ -87,44 +83,9 @@ def packed(item: Any) -> bytes | None:
         return None
 
 
-def _packed_list(items: list[Any]) -> list[Any]:
+def packed_list(items: list[Any]) -> list[Any]:
     """What cannot be packed is left to the serializer."""
     return [ormsgpack.Ext(PYDANTIC, data) if (data := packed(item)) else item for item in items]
-
-
-class _Packed(NamedTuple):
-    fields: bytes
-    """Of all the messages. One field is the `type`, so equal bytes are of messages of the same class."""
-    ready: list[Any]
-
-
-class Encoder:
-    """Each save of a thread has much the same list as the last, so the lists that were saved last are kept, packed."""
-
-    def __init__(self) -> None:
-        self.cache = ThreadCache[_Packed](_CACHE_BYTES, lambda each: 3 * len(each.fields))
-
-    def encoded(self, items: list[Any], thread_id: str, namespace: str) -> list[Any]:
-        # To pack all their fields in one call shows any edit, at half the cost of packing each message.
-        fields = _fields_of_all(items) if len(items) >= _FEWEST_TO_CACHE else b""
-        if not fields:
-            return _packed_list(items)
-        last = self.cache.get(thread_id, namespace)
-        ready = last.ready if last and fields.startswith(last.fields) else []
-        ready = ready + _packed_list(items[len(ready) :])
-        self.cache.put(thread_id, namespace, _Packed(fields, ready))
-        return ready
-
-
-def _fields_of_all(items: list[Any]) -> bytes:
-    """One after another, without msgpack's count in front. Empty unless all hold plain data."""
-    if not _KINDS.keys() >= {*map(type, items)} or any(map(operator.attrgetter("__pydantic_extra__"), items)):
-        return b""
-    try:
-        data = ormsgpack.packb([*map(vars, items)], option=_ONLY_PLAIN_DATA)
-    except ormsgpack.MsgpackEncodeError:
-        return b""
-    return data[3 if len(items) < 2**16 else 5 :]
 
 
 # Loading.
@@ -132,7 +93,8 @@ def _fields_of_all(items: list[Any]) -> bytes:
 
 def reader(saver: BaseCheckpointSaver[Any]) -> BaseCheckpointSaver[Any]:
     """`saver`, or a copy of it, as `with_allowlist` makes one, that loads messages faster."""
-    return changed_copy(saver, serde=with_hook(saver.serde, _decoded)) if _stores(saver) else saver
+    is_ready = getattr(saver, "is_setup", True)  # or each copy of a SQLite saver would set itself up again
+    return changed_copy(saver, serde=with_hook(saver.serde, _decoded)) if is_ready and _stores(saver) else saver
 
 
 def _decoded(usual: Hook, code: int, data: bytes) -> Any:

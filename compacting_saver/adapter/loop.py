@@ -1,9 +1,8 @@
 """LangGraph's run loop, reached through the frame that calls `get_tuple`. Only that one loop object is changed."""
 
-import dataclasses
 import re
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from types import FrameType
@@ -14,15 +13,18 @@ from langgraph.channels import BaseChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.types import Command
 
-from .channels import SNAPSHOT_NOW, Channel, is_delta
-from .names import CHECKPOINTER, DELTA_COUNTERS, READ, READ_STATE, RESUMING, SEND, START
+from ..plan.messages import Item
+from .channels import SNAPSHOT_NOW, Channel, is_delta, is_stale_event
+from .names import CHECKPOINTER, DEEPAGENTS_EVENT, DELTA_COUNTERS, READ, RESUMING, RUNTIME, START
+from .store import savers_in
+from .tasks import Node, opts_out
 
 _RUNS = ("__enter__", "__aenter__")
 _UPDATES = ("perform_superstep", "aperform_superstep")
 _READS = ("get_state", "aget_state")
 _BEFORE_TASKS: dict[type, str] = {ExitStack: "match_cached_writes", AsyncExitStack: "amatch_cached_writes"}
 """By the kind of a loop's `stack`, the method that it calls once a step, just before the tasks run."""
-_BEFORE_LOADING = ("input", "config", "checkpoint_config", "specs", "stream", "checkpointer_get_next_version")
+_BEFORE_LOADING = ("input", "config", "checkpoint_config", "specs", "nodes", "stream", "checkpointer_get_next_version")
 _WHILE_RUNNING = ("tasks", "channels", "checkpoint", "checkpoint_metadata", "checkpoint_ns", "step", "status")
 _HOOK = re.compile(r"\.(before|after)_(model|agent)$|^(pre|post)_model_hook$")
 _MODEL = re.compile(r"(^|_)(model|llm|agent|assistant|chatbot)$")
@@ -38,6 +40,11 @@ class Caller(NamedTuple):
     loop: "Loop | None" = None
     goes_on: bool = False
     """It is a run or an update, and will save a checkpoint that follows from this one."""
+
+    @property
+    def may_save_unjoined(self) -> bool:
+        """It is an update, a run that cannot be joined, or unknown. Of those we see nothing more but their saves."""
+        return not self.loop and (self.goes_on or self.channel is None)
 
 
 def find_caller(name: str) -> Caller:
@@ -116,8 +123,7 @@ class Loop:
         """Checked at the first step, since most of a loop's attributes are only set once it has loaded."""
         if not all(map(partial(hasattr, self._loop), _WHILE_RUNNING)) or not isinstance(self._loop.channels, dict):
             return False
-        tasks = self._loop.tasks.values()
-        return all(dataclasses.is_dataclass(task) and SEND in _configurable(task) for task in tasks)
+        return all(map(Node.fits, self._loop.tasks.values()))
 
     @property
     def step(self) -> int:
@@ -151,9 +157,30 @@ class Loop:
         return None
 
     @property
-    def resumed_with(self) -> Any:
-        """The input that a paused subgraph was called with again. LangGraph ignores it, and loads the checkpoint."""
-        return self._loop.input if self._loop.config["configurable"].get(RESUMING) else None
+    def given(self) -> Any:
+        """What the graph was called with. If it is resuming, LangGraph ignores that, and loads the checkpoint."""
+        return self._loop.input
+
+    @property
+    def is_resuming(self) -> bool:
+        return bool(self._loop.config["configurable"].get(RESUMING))
+
+    @property
+    def saves_only_at_exit(self) -> bool:
+        return getattr(self._loop, "durability", None) == "exit"
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: channel.get() for name, channel in self.channels.items() if channel.is_available()}
+
+    @property
+    def opted_out(self) -> list[str]:
+        return [name for name, spec in self._loop.nodes.items() if opts_out(spec)]
+
+    def nodes(self) -> Iterator[tuple[str, Node]]:
+        """The step's tasks, by id."""
+        for task in list(self._loop.tasks.values()):
+            yield task.id, Node(task, self._loop.nodes.get(task.name))
 
     @property
     def may_redact(self) -> bool:
@@ -184,41 +211,17 @@ class Loop:
             counters = {**(metadata.get(DELTA_COUNTERS) or {}), name: SNAPSHOT_NOW}
             self._loop.checkpoint_metadata = {**metadata, DELTA_COUNTERS: counters}
 
-    def intercept(
-        self,
-        key: str,
-        run: object,
-        read: Callable[[Any, bool], Any] | None,
-        write: Callable[[Sequence[tuple[str, Any]]], Sequence[tuple[str, Any]]],
-    ) -> None:
-        """Pass what each new task is given through `read`, and what it writes through `write`.
-
-        `read` is also told whether the task is a subgraph. The task's router reads its writes, as `write` left them.
-        """
-        for task in list(self._loop.tasks.values()):
-            config = _configurable(task)
-            if config.get(f"{key}.task") == task.id:
-                continue
-            config[key], config[f"{key}.task"] = run, task.id
-            config[SEND] = _after(write, config[SEND])
-            if read and task.name != START:
-                object.__setattr__(task, "input", read(task.input, bool(task.subgraphs)))
-                if state := config.get(READ_STATE):
-                    config[READ_STATE] = _after(state, lambda value: read(value, False))
+    def store_short_list(self, name: str, short: list[Item]) -> None:
+        """Get the next checkpoint ready to hold `short` as the channel's list."""
+        self.snapshot(name)
+        event = self.channels.get(DEEPAGENTS_EVENT)
+        if event and event.is_available() and is_stale_event(event.get(), short):
+            self.replace(DEEPAGENTS_EVENT, None)
 
     def announce(self, event: object, source: "Loop") -> None:
         stream = self._loop.stream
         if stream is not None and "custom" in stream.modes:
             stream((source._loop.checkpoint_ns, "custom", event))
-
-
-def _after(first: Callable[..., Any], then: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda *arguments: then(first(*arguments))
-
-
-def _configurable(task: Any) -> dict[str, Any]:
-    configurable: dict[str, Any] = (getattr(task, "config", None) or {}).get("configurable", {})
-    return configurable
 
 
 def live_channels(config: RunnableConfig) -> Mapping[str, Channel]:
@@ -227,12 +230,13 @@ def live_channels(config: RunnableConfig) -> Mapping[str, Channel]:
     return arguments[1] if len(arguments) > 1 and isinstance(arguments[1], Mapping) else {}
 
 
+def thread_of_task(config: RunnableConfig) -> str | None:
+    """The thread that a task runs on, even if the caller has put another's id in a copy of the task's config."""
+    info = getattr(config["configurable"].get(RUNTIME), "execution_info", None)
+    thread_id = getattr(info, "thread_id", None) or (config.get("metadata") or {}).get("thread_id")
+    return None if thread_id is None else str(thread_id)
+
+
 def savers_of(config: RunnableConfig) -> list[BaseCheckpointSaver[Any]]:
     """The checkpointer of the run whose task has this config, and all that it wraps."""
-    found: list[BaseCheckpointSaver[Any]] = []
-    unvisited = [config.get("configurable", {}).get(CHECKPOINTER)]
-    while unvisited:
-        if isinstance(saver := unvisited.pop(), BaseCheckpointSaver) and not any(saver is each for each in found):
-            found.append(saver)
-            unvisited += vars(saver).values()
-    return found
+    return savers_in(config.get("configurable", {}).get(CHECKPOINTER))

@@ -13,7 +13,7 @@ from langchain_core.language_models import BaseChatModel
 # These are part of what savers store, so no release can change them.
 START, ROOT, PREVIOUS, TASKS = "__start__", "__root__", "__previous__", "__pregel_tasks"
 ERROR, ERROR_SOURCE_NODE, INTERRUPT = "__error__", "__error_source_node__", "__interrupt__"
-BRANCH, JOIN = "branch:to:", "join:"
+BRANCH, JOIN, PUSH = "branch:to:", "join:", "__pregel_push"
 DELTA_COUNTERS = "counters_since_delta_snapshot"
 PRIVATE_KEY = "__pregel_"
 """Config keys that begin so stay out of metadata and traces."""
@@ -22,7 +22,7 @@ DEEPAGENTS_EVENT = "_summarization_event"
 
 # The keys of a task's config.
 READ, READ_STATE, SEND, CHECKPOINTER = "__pregel_read", "__pregel_read_state", "__pregel_send", "__pregel_checkpointer"
-RESUMING = "__pregel_resuming"
+RESUMING, RUNTIME = "__pregel_resuming", "__pregel_runtime"
 
 _MODULES = {
     "DeltaChannel": "langgraph.channels",

@@ -1,8 +1,8 @@
 """The inner saver as blocking calls, whether it is sync or async.
 
-Every operation of this library is written once, as blocking code over a `Store`. An async caller first tries it on the
-event loop, where most need no I/O. One that does raises `WouldBlock`, and is run again on a worker thread, whose store
-hands each call back to the loop.
+Every operation of this library is written once, as blocking code over a `Store`. An async caller runs it on a worker
+thread, whose store hands each call back to the event loop. Work that only reads may first be tried on the loop itself,
+where any use of the store raises `WouldBlock`.
 """
 
 import asyncio
@@ -95,11 +95,26 @@ def takes_task_path(put_writes: Callable[..., Any]) -> bool:
     return "task_path" in inspect.signature(put_writes).parameters
 
 
+def savers_in(saver: object) -> list[BaseCheckpointSaver[Any]]:
+    """A saver and all that it wraps, outermost first."""
+    found: list[BaseCheckpointSaver[Any]] = []
+    unvisited = [saver]
+    while unvisited:
+        if isinstance(saver := unvisited.pop(), BaseCheckpointSaver) and not any(saver is each for each in found):
+            found.append(saver)
+            unvisited += vars(saver).values()
+    return found
+
+
 def has_time_to_live(saver: BaseCheckpointSaver[Any]) -> bool:
-    """As the savers for Valkey and MongoDB, DynamoDB and Redis name it."""
-    redis = getattr(saver, "ttl_config", None) or {}
-    given = (getattr(saver, "ttl", None), getattr(saver, "ttl_seconds", None), redis.get("default_ttl"))
-    return any(ttl and ttl != -1 for ttl in given)
+    """Whether the saver, or one that it wraps, has one: as Valkey's, MongoDB's, DynamoDB's and Redis's name it."""
+    for each in savers_in(saver):
+        for holder in (each, getattr(each, "repo", None)):
+            redis = getattr(holder, "ttl_config", None) or {}
+            given = (getattr(holder, "ttl", None), getattr(holder, "ttl_seconds", None), redis.get("default_ttl"))
+            if any(ttl and ttl != -1 for ttl in given):
+                return True
+    return False
 
 
 class Store:
@@ -107,7 +122,7 @@ class Store:
         self.saver, self.loop = saver, loop
 
     def will_block(self) -> None:
-        """To be called before anything slow, and before any change that may not be made twice."""
+        """Raise `WouldBlock` if this thread is the event loop's."""
         if self.loop and running_loop() is self.loop:
             raise WouldBlock
 

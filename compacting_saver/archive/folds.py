@@ -2,30 +2,30 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..plan.content import mark_of, text_of
-from ..plan.cut import Cut, acknowledged, groups_of, is_waiting
+from ..plan.content import text_of
+from ..plan.cut import Cut, acknowledged, is_waiting, request_in
 from ..plan.fold import Fold
 from ..plan.messages import Item, has_unique_ids, id_of, leading_systems, role_of
 from ..plan.providers import can_unbind, claude_thinking, rebound, unbound
 from ..plan.standins import (
     ACKNOWLEDGEMENT,
-    GO_ON,
     Name,
     Rewrite,
     checksum,
+    go_on_with,
     name_of,
     origin_of,
     placeholder,
     reference_of,
     stand_in,
-    without_name,
 )
-from .history import Summary, is_note, original, summary_of
+from .history import Summary, marks_of, outdated_quotes, summary_of
 from .parts import Archive, ArchiveError, Part, fingerprint
 
 
@@ -37,20 +37,27 @@ class Sections:
     lead: int
     summary: Summary | None
     places: list[int]
-    """Of the rest, without our notes."""
+    """The indexes of the rest, without our notes."""
 
     @classmethod
     def of(cls, items: list[Item], archive: Archive) -> "Sections":
         lead, summary = leading_systems(items), summary_of(items, archive)
-        start = lead + 1 if summary else lead
-        return cls(items, lead, summary, [i for i in range(start, len(items)) if not is_note(items[i], archive)])
+        ours = [i for i, item in enumerate(items) if (name := archive.name_of(item)) and name.note]
+        places = sorted(set(range(lead, len(items))) - {*ours, summary and summary.at})
+        return cls(items, lead, summary, places)
 
-    @property
+    @cached_property
     def body(self) -> list[Item]:
         return [self.items[i] for i in self.places]
 
     @property
+    def opens_thread(self) -> bool:
+        """Nothing but the system prompt came before the first message of the body."""
+        return self.places[:1] == [self.lead]
+
+    @property
     def noted(self) -> frozenset[int]:
+        """The messages of the body that follow an acknowledgement of ours."""
         gaps = (i for i, (a, b) in enumerate(pairwise(self.places), 1) if b > a + 1)
         return frozenset(i for i in gaps if role_of(self.items[self.places[i] - 1]) == "assistant")
 
@@ -60,37 +67,57 @@ class NewSummary(NamedTuple):
     text: str
     name: Name
     """Without its key, which the archived span decides."""
-    before: str | None = None
+    before: str | None
     """The summary that it replaces, to be kept with the span."""
-    shown: Counter[int] = Counter()  # noqa: RUF012
+    shown: Counter[int]
     """The marks of the messages that stay in the list, and that it may repeat."""
 
 
 def carry_out(
     sections: Sections, rewrites: dict[int, Rewrite], new: NewSummary | None, archive: Archive, by_id: bool
 ) -> Fold:
-    places, lead = sections.places, sections.lead
+    """The fold that puts in these placeholders, and the `new` summary if there is one. Its parts are staged."""
+    places, body = sections.places, sections.body
     items = _with_placeholders(sections.items, {places[i]: rewrite for i, rewrite in rewrites.items()}, archive)
     if new is None:
         return Fold(sections.items, items, [*range(len(items))])
-    body, cut = sections.body, new.cut
+    if sections.opens_thread and new.cut.end == 0:
+        new = new._replace(cut=Cut(1, frozenset({0})))
+    # Graphs read `messages[0]` for the request that began the thread, so while it is worked on it stays there.
+    stays_first = sections.opens_thread and 0 in new.cut.held and 0 in request_in(body, running=True)
+    if stays_first:
+        new = new._replace(shown=new.shown | marks_of(body[:1], archive))
     name = new.name._replace(key=_archive_span(body, new, sections, archive, by_id), seal=archive.seal)
-    roles, held = [*map(role_of, body)], sorted(cut.held)
+    entries = _arranged(items, sections, new, name, stays_first)
+    stale = [*map(id, outdated_quotes([item for item, _ in entries]))]
+    entries = [entry for entry in entries if id(entry[0]) not in stale]
+    return Fold(sections.items, [item for item, _ in entries], [source for _, source in entries])
+
+
+def _arranged(
+    items: list[Item], sections: Sections, new: NewSummary, name: Name, stays_first: bool
+) -> list[tuple[Item, int | None]]:
+    """The short list, with roles that alternate. Each message is paired with its index in `items`, if it has one."""
+    places, cut, roles = sections.places, new.cut, [*map(role_of, sections.body)]
+    in_front = [*range(sections.lead), *(places[i] for i in sorted(cut.held) if roles[i] == "system")]
+    rest = [places[i] for i in sorted(cut.held) if roles[i] != "system"]
+    rest += range(places[cut.end], len(items)) if cut.end < len(places) else ()
+    in_front += [rest.pop(0)] if stays_first else []
+    entries: list[tuple[Item, int | None]] = [(items[i], i) for i in in_front]
+    entries.append((stand_in(items, new.text, name, "assistant" if stays_first else "user"), None))
+    if stays_first and next((role for i in rest if (role := role_of(items[i])) != "system"), None) != "user":
+        entries.append((stand_in(items, go_on_with(items[places[0]]), Name(name.key, name.seal, note="goon")), None))
     acknowledge = {places[i] for i in acknowledged(roles, cut, sections.noted)}
-    in_front = [*range(lead), *(places[i] for i in held if roles[i] == "system")]
-    tail = range(places[cut.end], len(items)) if cut.end < len(places) else ()
-    after, sources = [*(items[i] for i in in_front), stand_in(items, new.text, name)], [*in_front, None]
-    for i in [*(places[i] for i in held if roles[i] != "system"), *tail]:
-        if i in acknowledge and role_of(after[-1]) != "assistant":
-            after.append(stand_in(items, ACKNOWLEDGEMENT, Name(name.key, name.seal, note=str(i)), "assistant"))
-            sources.append(None)
-        after.append(items[i])
-        sources.append(i)
-    return Fold(sections.items, after, sources)
+    for i in rest:
+        if i in acknowledge and role_of(entries[-1][0]) != "assistant":
+            note = stand_in(items, ACKNOWLEDGEMENT, Name(name.key, name.seal, note=str(i)), "assistant")
+            entries.append((note, None))
+        entries.append((items[i], i))
+    return entries
 
 
 def can_take_effect(items: Sequence[Item]) -> bool:
-    """A fold ends a turn that holds Claude's thinking, and that cannot be done between a call and its result."""
+    """Whether a list may be folded now. Claude's thinking cannot be taken out between a call and its result."""
     return not (is_waiting(items) and _has_thought(items))
 
 
@@ -105,70 +132,19 @@ def in_effect(fold: Fold, archive: Archive, running: bool) -> Fold:
     if running and role_of(after[-1]) == "tool" and _has_thought(fold.before):
         key = next(named[0] for item in after if (named := name_of(item) or reference_of(item)))
         note = checksum(id_of(after[-1]) or len(after))
-        after.append(stand_in(after, GO_ON, Name(key, archive.seal, note=note)))
+        spoken = [item for item in after if not name_of(item)]
+        request = next((spoken[i] for i in request_in(spoken, running=True)), None)
+        after.append(stand_in(after, go_on_with(request), Name(key, archive.seal, note=note)))
         sources.append(None)
     return Fold(fold.before, after, sources)
 
 
 def _has_thought(items: Sequence[Item]) -> bool:
-    """In the turn under way."""
+    """Whether the turn under way has any of Claude's thinking."""
     for item in reversed(items):
         if role_of(item) == "user" or claude_thinking(item):
             return role_of(item) != "user"
     return False
-
-
-class Clue(NamedTuple):
-    """A summary that was written for this thread, and may still fit its list of originals."""
-
-    summary: Item
-    marks: Counter[int] | None = None
-    """Of the messages that it stands for, where those are known without the archive."""
-
-
-def refit(sections: Sections, clue: Clue, archive: Archive, prefix: str, by_id: bool) -> Fold | None:
-    """Fold a list of originals under a summary that is already paid for, or after an edit under the last that holds."""
-    marks, groups = [*map(mark_of, sections.body)], groups_of(sections.body)
-    present, name = Counter(marks), name_of(clue.summary)
-    assert name, "a clue is a summary"
-    with contextlib.suppress(ArchiveError):
-        if not all(Counter(part.shown) <= present for part in archive.chain(name.key)):
-            return None
-        for wanted, text, draft in _summaries_so_far(clue, name, archive, prefix):
-            if wanted and wanted <= present and (cut := _cut_for(wanted.copy(), marks, groups)):
-                return carry_out(sections, {}, NewSummary(cut, text, name._replace(draft=draft)), archive, by_id)
-    return None
-
-
-def _summaries_so_far(
-    clue: Clue, name: Name, archive: Archive, prefix: str
-) -> Iterator[tuple[Counter[int], str, bool]]:
-    """Each with the marks of what it stands for, newest first."""
-    text = without_name(text_of(clue.summary))
-    if clue.marks:
-        yield clue.marks, text, name.draft
-    parts = [
-        (part.before, Counter(mark_of(original(m, archive)) for m in part.messages)) for part in archive.chain(name.key)
-    ]
-    wanted = Counter[int]()
-    for _, marks in parts:
-        wanted.update(marks)
-    yield wanted, text, name.draft
-    for before, marks in parts:
-        wanted -= marks
-        if before:
-            yield wanted, f"{prefix}\n\n{before}".strip(), False
-
-
-def _cut_for(wanted: Counter[int], marks: Sequence[int], groups: Sequence[range]) -> Cut | None:
-    evicted = set()
-    for i, mark in enumerate(marks):
-        if wanted[mark]:
-            wanted[mark] -= 1
-            evicted.add(i)
-    end = max(evicted) + 1
-    is_whole = all(evicted.issuperset(group) or evicted.isdisjoint(group) for group in groups)
-    return Cut(end, frozenset(range(end)) - evicted) if is_whole and end < len(marks) else None
 
 
 def _with_placeholders(items: list[Item], rewrites: dict[int, Rewrite], archive: Archive) -> list[Item]:
@@ -184,7 +160,10 @@ def _with_placeholders(items: list[Item], rewrites: dict[int, Rewrite], archive:
 
 
 def _archive_span(items: list[Item], new: NewSummary, sections: Sections, archive: Archive, by_id: bool) -> str:
-    """Each part is a fold of its own, so a message that stays after the summary is a hole in every later part too."""
+    """Stage the evicted messages as parts, and return the key of the last.
+
+    Each part is read back as a fold of its own, so a message that stays is a hole in every later part too.
+    """
     cut, before, key = new.cut, new.before, sections.summary.name.key if sections.summary else None
     origin = origin_of(sections.items)
     by_id, total = by_id and has_unique_ids(items), 0

@@ -7,9 +7,20 @@ from typing import NamedTuple, TypeAlias
 
 from ..plan.content import mark_of, text_of
 from ..plan.fold import Fold
-from ..plan.messages import Item, has_unique_ids, id_of, ids_of, leading_systems
+from ..plan.messages import Item, has_unique_ids, id_of, ids_of, role_of
 from ..plan.providers import rebound
-from ..plan.standins import ID_PREFIX, Name, checksum, reference_of, without_name
+from ..plan.standins import (
+    GO_ON,
+    ID_PREFIX,
+    Name,
+    checksum,
+    follows_request,
+    go_on_with,
+    name_of,
+    place_of_summary,
+    reference_of,
+    without_name,
+)
 from .parts import Archive, ArchiveError, Part
 
 Entry: TypeAlias = tuple[int | None, Item]
@@ -26,8 +37,8 @@ class Summary(NamedTuple):
 
 
 def summary_of(items: Sequence[Item], archive: Archive) -> Summary | None:
-    """The summary in its proper place, right after the system prompt."""
-    at = leading_systems(items)
+    """The list's summary, if it is in its proper place."""
+    at = place_of_summary(items)
     name = archive.name_of(items[at]) if at < len(items) else None
     return Summary(at, name, items[at]) if name and not name.note else None
 
@@ -49,10 +60,10 @@ def is_note(item: Item, archive: Archive) -> bool:
 
 def is_tidy(items: Sequence[Item], archive: Archive) -> bool:
     """The list has no summary out of place, and no message that its summary stands for."""
-    return go_with(summary_of(items, archive), items, archive)
+    return stays_tidy(summary_of(items, archive), items, archive)
 
 
-def go_with(summary: Summary | None, items: Sequence[Item], archive: Archive) -> bool:
+def stays_tidy(summary: Summary | None, items: Sequence[Item], archive: Archive) -> bool:
     """Whether a list under `summary` is still tidy with `items` in it.
 
     Reducers merge by id, so a message that is written again after it was archived lands at the end.
@@ -66,7 +77,7 @@ def go_with(summary: Summary | None, items: Sequence[Item], archive: Archive) ->
 def original(item: Item, archive: Archive, missing: list[str] | None = None) -> Item:
     """The message as it was before a placeholder took its place, or it was unbound from its provider."""
     reference = reference_of(item)
-    if reference and archive.vouches_for(reference[0], reference[0][:4]):
+    if reference and archive.has(reference[0], reference[0][:4]):
         item = next((part.messages[reference[1]] for part in archive.chain(reference[0], missing)), item)
     return rebound(item)
 
@@ -82,6 +93,8 @@ def backwards(
     entries: list[Entry] = [(i, item) for i, item in enumerate(items) if not is_note(item, archive)]
     at = summary.at if summary else -1
     lead, later = [e for e in entries if (e[0] or 0) < at], [e for e in entries if (e[0] or 0) > at]
+    if summary and lead and follows_request(summary.item, lead[-1][1]):  # the parts have its hole after the summary
+        later.insert(0, lead.pop())
     revised: dict[str | None, Item] = {}
     for part in archive.chain(summary.name.key if summary and summary.name.key != until else None, missing):
         older = _filled(part, lead, later, revised)
@@ -173,28 +186,8 @@ def shown_with(summary: Summary | None, kept: Iterable[Item], archive: Archive) 
     return Counter()
 
 
-class ArchivedPast:
-    """What the planner asks of the archive. A damaged archive must not stop a thread from being compacted."""
-
-    def __init__(self, archive: Archive, summary: Summary | None, prefix: str) -> None:
-        self._archive, self._name = archive, summary and summary.name
-        self.summary = summary.text(prefix) if summary else ""
-
-    def originals(self, items: Sequence[Item]) -> list[Item]:
-        return [original(item, self._archive, missing=[]) for item in items]
-
-    def backlog(self) -> tuple[str, list[Item]]:
-        if self._name and self._name.draft:
-            with contextlib.suppress(ArchiveError):
-                return self._since_last_summary(self._name.key)
-        return self.summary, []
-
-    def _since_last_summary(self, key: str) -> tuple[str, list[Item]]:
-        summary, unread = None, list[Item]()
-        for part in self._archive.chain(key):
-            if (summary := part.summary) is not None:
-                break
-            unread += reversed(part.messages)
-            if (summary := part.before) is not None:
-                break
-        return summary or "", self.originals(unread[::-1])
+def outdated_quotes(items: Sequence[Item]) -> list[Item]:
+    """Our notes that quote a request which is not among `items`."""
+    notes = [item for item in items if name_of(item) and text_of(item).startswith(f"{GO_ON}\n")]
+    quotes = {go_on_with(item) for item in items if role_of(item) == "user"} if notes else set()
+    return [note for note in notes if without_name(text_of(note)) not in quotes]

@@ -9,14 +9,14 @@ import hashlib
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from typing import Any, cast
+from typing import Any
 
 from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from ..adapter.checkpoints import namespace_of, put_values, values_of
 from ..adapter.codec import packed
 from ..adapter.serializers import plain_serializer
 from ..adapter.store import Store, address
@@ -40,7 +40,7 @@ class ArchiveError(RuntimeError):
 
 def key_of(saved: CheckpointTuple) -> str | None:
     """What follows our prefix in a checkpoint's namespace. None for a graph's own checkpoint."""
-    namespace = str(saved.config["configurable"].get("checkpoint_ns"))
+    namespace = namespace_of(saved)
     return namespace.removeprefix(PREFIX) if namespace.startswith(PREFIX) else None
 
 
@@ -50,7 +50,7 @@ def is_private(saved: CheckpointTuple) -> bool:
 
 def value_of(saved: CheckpointTuple | None) -> dict[str, Any] | None:
     """None also where the part has been dropped."""
-    return saved.checkpoint["channel_values"].get(_VALUE) if saved else None
+    return values_of(saved).get(_VALUE) if saved else None
 
 
 def serialized(value: object) -> bytes:
@@ -109,8 +109,8 @@ class Archive:
     def seal(self) -> str:
         return self._known.seal
 
-    def vouches_for(self, key: str, seal: str) -> bool:
-        """A stand-in from another thread stands for nothing here, unless its archive was copied along."""
+    def has(self, key: str, seal: str) -> bool:
+        """Whether a stand-in names a part of this thread's. One from another does only if its part was copied along."""
         if seal == self.seal or key in self._known.copied:
             return True
         if found := value_of(self.get(key)) is not None:
@@ -120,14 +120,14 @@ class Archive:
     def name_of(self, item: Item) -> Name | None:
         """The name of one of this thread's summaries or notes."""
         name = name_of(item)
-        return name if name and self.vouches_for(name.key, name.seal) else None
+        return name if name and self.has(name.key, name.seal) else None
 
     def newest(self, key: str) -> Part:
         """The part that a summary names, perhaps without its messages.
 
         The one that was saved last is remembered, since a read would queue behind the saves of a run that waits.
         """
-        return self._known.last_saved.get(key) or self.read(key)
+        return self.staged.get(key) or self._known.last_saved.get(key) or self.read(key)
 
     def read(self, key: str) -> Part:
         recent = self._recent = LRUCache(8) if self._recent is None else self._recent
@@ -244,7 +244,7 @@ class Archive:
         return latest is not None and latest.checkpoint["id"] == highest["configurable"]["checkpoint_id"]
 
     def _decode(self, key: str, saved: CheckpointTuple) -> Part:
-        value = dict(saved.checkpoint["channel_values"][_VALUE])
+        value = dict(values_of(saved)[_VALUE])
         if value.pop("format") not in READABLE_FORMATS:
             raise ArchiveError("it was written by a newer compacting_saver")
         if pieces := value.pop("pieces", None):
@@ -265,16 +265,5 @@ class Archive:
     def _put(self, key: str, value: dict[str, Any] | None, generation: int) -> RunnableConfig:
         # The id sorts before any real one, so that the bare saver's `list(limit=1)` never returns a part.
         checkpoint_id = f"00000000-{generation:04x}-6000-8000-{checksum(key, length=12)}"
-        versions = {_VALUE: self.store.next_version()} if value else {}
-        checkpoint = Checkpoint(
-            v=4,
-            id=checkpoint_id,
-            ts=datetime.now(UTC).isoformat(),
-            channel_values={_VALUE: value} if value else {},
-            channel_versions=versions,
-            versions_seen={},
-            updated_channels=None,
-        )
-        metadata = cast(CheckpointMetadata, {"source": "archive", "step": -1, "parents": {}})
-        self.store.put(address(self.thread_id, PREFIX + key), checkpoint, metadata, versions)
+        put_values(self.store, address(self.thread_id, PREFIX + key), checkpoint_id, {_VALUE: value} if value else {})
         return address(self.thread_id, PREFIX + key, checkpoint_id)

@@ -6,31 +6,21 @@ it. The next run starts from the short list and stores it as its own.
 
 import time
 import uuid
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple
 
-from ..adapter.channels import (
-    SNAPSHOT_NOW,
-    Channel,
-    Slot,
-    as_snapshot,
-    delta_counters,
-    ends_run,
-    find_slot,
-    map_lists,
-    read_list,
-)
-from ..adapter.names import DEEPAGENTS_EVENT, DELTA_COUNTERS, PREVIOUS, ROOT, TASKS
+from ..adapter.channels import Channel, Slot, ends_run, find_slot, read_list
+from ..adapter.checkpoints import replaced, replacement, version_of
+from ..adapter.names import PREVIOUS, ROOT
 from ..adapter.store import Store, Write
 from ..plan.content import mark_of
 from ..plan.fold import Fold
 from ..plan.messages import Item, as_message, role_of
-from .folds import Clue
+from ..plan.standins import name_of
 from .parts import FORMAT, READABLE_FORMATS, fingerprint
 
 CHANNEL = "__compacting_saver__"
@@ -60,10 +50,8 @@ class Outline(NamedTuple):
         return Fold(before, after, self.sources)
 
     @property
-    def clue(self) -> Clue | None:
-        summary, kept = next((item for j, item in self.changed if self.sources[j] is None), None), set(self.sources)
-        evicted = Counter(mark for i, mark in enumerate(self.marks) if i not in kept)
-        return Clue(summary, evicted) if evicted and summary else None
+    def summary(self) -> Item | None:
+        return next((item for _, item in self.changed if (name := name_of(item)) and not name.note), None)
 
 
 class Served(NamedTuple):
@@ -79,7 +67,7 @@ class Served(NamedTuple):
 
 
 def served(saved: CheckpointTuple, name: str) -> Served:
-    """A record that cannot be used is skipped, which is always safe: the checkpoint under it is whole."""
+    """A checkpoint with its records applied. One that cannot be used is skipped: the checkpoint under it is whole."""
     writes = saved.pending_writes or []
     if not any(write[1] == CHANNEL for write in writes):
         return Served(saved)
@@ -95,11 +83,10 @@ def served(saved: CheckpointTuple, name: str) -> Served:
     saved, applied_ones = saved._replace(pending_writes=others), []
     by_base = {record["base"]: record for record in reversed(own) if "values" in record}
     while True:
-        versions = saved.checkpoint["channel_versions"]
-        record = next((each for each in by_base.values() if versions.get(each["channel"]) == each["base"]), None)
+        record = next((each for each in by_base.values() if version_of(saved, each["channel"]) == each["base"]), None)
         if record is None:
             break
-        saved = applied(saved, record)
+        saved = replaced(saved, record)
         applied_ones.append(by_base.pop(record["base"]))
     outlines = sorted((record for record in own if "outline" in record), key=lambda record: record["time"])
     return Served(
@@ -112,25 +99,6 @@ def served(saved: CheckpointTuple, name: str) -> Served:
     )
 
 
-def applied(saved: CheckpointTuple, record: Record) -> CheckpointTuple:
-    checkpoint, metadata = saved.checkpoint.copy(), saved.metadata
-    old, minted = checkpoint["channel_versions"], record["versions"]
-    checkpoint["channel_values"] = checkpoint["channel_values"] | record["values"]
-    checkpoint["channel_versions"] = old | minted
-    # Whoever had seen the old version has seen the new one, or nodes and breakpoints would fire again.
-    checkpoint["versions_seen"] = {
-        node: seen | {channel: new for channel, new in minted.items() if seen.get(channel) == old[channel]}
-        for node, seen in checkpoint["versions_seen"].items()
-    }
-    if record["is_delta"]:
-        # With its counters raised, LangGraph stores a snapshot at the next step, and never replays past it.
-        channel = record["channel"]
-        checkpoint["channel_values"][channel] = as_snapshot(record["values"][channel])
-        counters = delta_counters(metadata) | {channel: SNAPSHOT_NOW}
-        metadata = cast(CheckpointMetadata, {**metadata, DELTA_COUNTERS: counters})
-    return saved._replace(checkpoint=checkpoint, metadata=metadata)
-
-
 @dataclass(frozen=True)
 class Head:
     """A checkpoint together with the list that a run would load from it."""
@@ -139,7 +107,7 @@ class Head:
     slot: Slot
     items: list[Item]
     is_exact: bool
-    """False for a delta channel's list that was rebuilt without its reducer, and that no run has vouched for."""
+    """False for a delta channel's list that was rebuilt without its reducer, and matches no run's checksum."""
 
     @classmethod
     def read(cls, store: Store, config: RunnableConfig, name: str, channel: Channel | None) -> "Head | None":
@@ -163,7 +131,7 @@ class Head:
     @property
     def version(self) -> tuple[str, Any]:
         """Changes whenever the list does."""
-        return self.saved.checkpoint["id"], self.saved.checkpoint["channel_versions"][self.slot.channel]
+        return self.saved.checkpoint["id"], version_of(self.saved, self.slot.channel)
 
     @property
     def has_ended(self) -> bool:
@@ -172,21 +140,11 @@ class Head:
 
     def record(self, store: Store, name: str, items: list[Item], sends: Any = None) -> Record:
         """What makes this checkpoint load with `items`, and with `sends` as its pending tasks if they are given."""
-        old, versions = self.saved.checkpoint["channel_values"], self.saved.checkpoint["channel_versions"]
-        channel = self.slot.channel
-        values = {channel: map_lists(old[PREVIOUS], name, lambda _: items) if channel == PREVIOUS else items}
-        if old.get(DEEPAGENTS_EVENT):
-            values[DEEPAGENTS_EVENT] = None
-        if sends:
-            values[TASKS] = sends
-        # Under its old version, Postgres would read a channel's old value back.
-        minted = {each: store.next_version(versions[each]) for each in values}
-        is_delta, base = self.slot.is_delta, versions[channel]
-        return {"channel": channel, "base": base, "values": values, "versions": minted, "is_delta": is_delta}
+        return replacement(store, self.saved, self.slot, name, items, sends)
 
 
 def check_of(items: Sequence[Item]) -> str:
-    """Lets a reader without the graph's reducer tell whether merging by id gives the same list.
+    """A checksum by which a reader without the graph's reducer can tell whether merging by id gives the same list.
 
     Ids are left out, since a message that was written without one gets another at each replay.
     """
@@ -202,7 +160,7 @@ def outline_record(channel: str, outline: Outline) -> Record:
 
 
 def as_write(config: RunnableConfig, record: Record, overhead: int = 0) -> Write:
-    """Processes that race to replace one version of a list use one task id, so the first record stands."""
+    """A record as a write. Processes that race to replace one version of a list use one task id, so the first wins."""
     checkpoint_id = config["configurable"]["checkpoint_id"]
     race = f"{CHANNEL}/{checkpoint_id}/{record['channel']}/{record.get('base', uuid.uuid4())}"
     record = {"format": FORMAT, "checkpoint": checkpoint_id, "overhead": overhead, **record}

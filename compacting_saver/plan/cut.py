@@ -1,12 +1,14 @@
 """Where a list can be cut so that what remains is a request that providers accept."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from .content import mark_of
 from .limits import Size
-from .messages import Item, calls_of, content_of, role_of
+from .messages import Item, calls_of, content_of, field, id_of, is_from_harness, role_of
 from .providers import ids_answered, ids_given
 
 
@@ -41,19 +43,73 @@ def groups_of(items: Sequence[Item]) -> list[range]:
     return [range(a, b) for a, b in pairwise([*starts, len(items)])]
 
 
-def request_in(items: Sequence[Item], running: bool) -> range:
-    """The request being worked on: the newest human messages that came together. Empty once it has its answer."""
+def cut_out(wanted: Counter[int], marks: Sequence[int], items: Sequence[Item]) -> Cut | None:
+    """The cut that evicts the first messages with the `wanted` marks. None if it would split a group, or leave none."""
+    left, evicted = wanted.copy(), set()
+    for i, mark in enumerate(marks):
+        if left[mark]:
+            left[mark] -= 1
+            evicted.add(i)
+    end = max(evicted, default=-1) + 1
+    is_whole = all(evicted.issuperset(group) or evicted.isdisjoint(group) for group in groups_of(items))
+    return Cut(end, frozenset(range(end)) - evicted) if is_whole and end < len(marks) else None
+
+
+def request_in(items: Sequence[Item], running: bool) -> list[int]:
+    """The request being worked on: the user's newest messages that came together, and the newest human message.
+
+    Not every human message is the user's. A harness marks its own with `lc_source`, and workers report under their
+    names. The user is whoever has no name, or else spoke first. Once the request has its answer, there is none.
+    """
     if not running and items and role_of(items[-1]) == "assistant" and not calls_of(items[-1]):
-        return range(len(items), len(items))
-    asked = [group.start for group in groups_of(items) if role_of(items[group.start]) == "user"]
-    if not asked:
-        return range(0)
-    start = asked[-1]
-    for i in reversed(range(start)):
-        if role_of(items[i]) not in ("user", "system"):
+        return []
+    human = [group.start for group in groups_of(items) if role_of(items[group.start]) == "user"]
+    names = {i: field(items[i], "name") or "" for i in human if not is_from_harness(items[i])}
+    user = "" if "" in names.values() else next(iter(names.values()), "")
+    request: list[int] = []
+    for i in reversed(range(len(items))):
+        if names.get(i) == user:
+            request.append(i)
+        elif request and role_of(items[i]) != "system" and not is_from_harness(items[i]):
             break
-        start = i if role_of(items[i]) == "user" else start
-    return range(start, asked[-1] + 1)
+    return sorted({*request, *human[-1:]})
+
+
+def is_reply(item: Item) -> bool:
+    """Whether a message is the assistant's, or a worker's report."""
+    return role_of(item) == "assistant" or (role_of(item) == "user" and bool(field(item, "name")))
+
+
+class Input:
+    """Follows a run's list, to tell which of its last messages no model has answered. A node may yet redact those."""
+
+    def __init__(self) -> None:
+        self._before: list[Item] | None = None
+        """The list before the run's input was written to it. None for a run that resumes."""
+        self._end: int | None = None
+        """Its length just after."""
+
+    @property
+    def has_begun(self) -> bool:
+        return self._before is not None or self._end is not None
+
+    def follow(self, items: list[Item], is_coming: bool) -> None:
+        """Note the list before a step. `is_coming` says that this step writes the input."""
+        if is_coming:
+            self._before = items
+        elif self._end is None:
+            self._end = len(items)
+
+    def unanswered(self, items: list[Item], may_cut_results: bool) -> int:
+        """How many of the last messages are the input that has no reply yet, or the results that have none."""
+        reply = next((i for i in reversed(range(len(items))) if is_reply(items[i])), -1)
+        results = 0 if may_cut_results else max(1, len(items) - 1 - reply)
+        if self._before is None or self._end is None or reply >= self._end:
+            return results
+        known, start = {id_of(item) or mark_of(item) for item in self._before}, min(self._end, len(items))
+        while start and (id_of(items[start - 1]) or mark_of(items[start - 1])) not in known:
+            start -= 1
+        return max(results, len(items) - start)
 
 
 def is_waiting(items: Sequence[Item]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from langchain_core.messages import RemoveMessage
 
 from .content import mark_of
-from .messages import Item, begins_with, has_unique_ids, id_of, is_same, role_of
+from .messages import Item, are_identical, begins_with, has_unique_ids, id_of, is_same, role_of
 from .providers import rebound, unbound
 from .standins import name_of, reference_of
 
@@ -25,6 +25,15 @@ class Fold:
     @cached_property
     def evicted(self) -> list[int]:
         return sorted(set(range(len(self.before))).difference(self.sources))
+
+    @cached_property
+    def evicted_ids(self) -> set[str | None]:
+        return {id_of(self.before[i]) for i in self.evicted} - {None}
+
+    @property
+    def is_worth_taking(self) -> bool:
+        """It changes something, and leaves the newest message in view."""
+        return not are_identical(self.after, self.before) and len(self.before) - 1 in self.sources
 
     @cached_property
     def summary(self) -> Item | None:
@@ -72,8 +81,35 @@ class Fold:
                     item = unbound(items[at])
                 entries.append((item, at))
         entries += [(items[at], at) for at in range(known[-1] + 1 if known else 0, len(items))]
-        if None in places:
-            entries = [entry for j, entry in enumerate(entries) if entry[0] is self.summary or _belongs(entries, j)]
+        return self._of_entries(items, entries, has_gaps=None in places)
+
+    def of_part(self, items: list[Item]) -> "Fold | None":
+        """The same fold of a list that has only some of the messages, and perhaps others among them.
+
+        None unless the list has both a message that the fold changes, and one that it leaves or that came later.
+        """
+        known = {id_of(item) or id(item): i for i, item in enumerate(self.before)}
+        kept = {source: j for j, source in enumerate(self.sources) if source is not None}
+        stand_ins = deque(j for j, source in enumerate(self.sources) if source is None)
+        entries: list[tuple[Item, int | None]] = []
+        has_change = has_kept = False
+        for at, item in enumerate(items):
+            i = known.get(id_of(item) or id(item))
+            is_ours = i is not None and is_same(self.before[i], item)
+            j = kept.get(i) if i is not None and is_ours else None
+            if is_ours and j is None:
+                has_change = True
+                continue
+            while stand_ins and (has_change if j is None else stand_ins[0] < j):
+                entries.append((self.after[stand_ins.popleft()], None))
+            is_shortened = i is not None and j is not None and self.after[j] is not self.before[i]
+            entries.append((self.after[j] if j is not None and is_shortened else item, at))
+            has_change, has_kept = has_change or is_shortened, has_kept or is_ours or has_change
+        entries += [(self.after[j], None) for j in stand_ins]
+        return self._of_entries(items, entries, has_gaps=True) if has_change and has_kept else None
+
+    def _of_entries(self, items: list[Item], entries: list[tuple[Item, int | None]], has_gaps: bool) -> "Fold":
+        entries = [entry for j, entry in enumerate(entries) if not has_gaps or _belongs(entries, j, self.summary)]
         return Fold(list(items), [item for item, _ in entries], [at for _, at in entries])
 
     def _places_in(self, items: Sequence[Item]) -> list[int | None] | None:
@@ -149,13 +185,16 @@ class Fold:
 NO_FOLD = Fold([], [], [])
 
 
-def _belongs(entries: Sequence[tuple[Item, int | None]], j: int) -> bool:
-    """With messages gone, an acknowledgement must still lead to a human one, and a line to go on follow a result."""
+def _belongs(entries: Sequence[tuple[Item, int | None]], j: int, summary: Item | None) -> bool:
+    """Whether a message keeps its place with others gone. An acknowledgement must still lead to a human message, and a
+    line to go on must follow a result or the summary."""
     item, source = entries[j]
-    if source is not None:
+    if source is not None or item is summary:
         return True
-    before, after = role_of(entries[j - 1][0]), [role_of(entry[0]) for entry in entries[j + 1 : j + 2]]
-    return before == "tool" if role_of(item) == "user" else before != "assistant" and after != ["assistant"]
+    before, after = entries[j - 1][0], [role_of(entry[0]) for entry in entries[j + 1 : j + 2]]
+    if role_of(item) == "user":
+        return role_of(before) == "tool" or (before is summary and after != ["user"])
+    return role_of(before) != "assistant" and after != ["assistant"]
 
 
 def _key(item: Any) -> Hashable:

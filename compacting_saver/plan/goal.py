@@ -32,6 +32,8 @@ class Goal:
     """How many of the last messages no model has answered, and a node may yet redact. They stay as they are."""
     ceiling: int = 0
     """A token limit that a refusal has taught, for the new summary to carry."""
+    stated_window: int = 0
+    """The window that the user stated, for the summary to carry beside the `ceiling`."""
     summary_tokens: int = 0
     """A limit on the summary that is lower than the usual one."""
 

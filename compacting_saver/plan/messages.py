@@ -68,7 +68,7 @@ def ids_of(items: Iterable[Item]) -> list[str | None]:
 def content_of(item: Item) -> Any:
     if fields := fields_of(item):
         return fields.get("content") or ""
-    return item[1] if isinstance(item, tuple | list) else item or ""
+    return item[1] if isinstance(item, tuple | list) and len(item) == 2 else item or ""
 
 
 def blocks_of(item: Item) -> list[dict[str, Any]]:
@@ -85,7 +85,7 @@ def unwrapped(block: Any) -> Any:
 def _stated_role(item: Item) -> str:
     if fields := fields_of(item):
         return str(fields.get("role") or fields.get("type"))
-    return str(item[0]) if isinstance(item, tuple | list) else "user"
+    return str(item[0]) if isinstance(item, tuple | list) and item else "user"
 
 
 def role_of(item: Item) -> Role:
@@ -97,6 +97,11 @@ def role_of(item: Item) -> Role:
     if role == "user" and any(block.get("type") == "tool_result" for block in blocks_of(item)):
         return "tool"
     return role
+
+
+def is_from_harness(item: Item) -> bool:
+    """LangChain's mark for a message that no person typed, such as a summary or a notice that a task has finished."""
+    return "lc_source" in (field(item, "additional_kwargs") or ())
 
 
 def calls_of(item: Item) -> list[tuple[str, Any]]:
@@ -124,6 +129,15 @@ def are_same(a: Sequence[Item], b: Sequence[Item]) -> bool:
 def begins_with(items: Sequence[Item], start: Sequence[Item]) -> bool:
     """With those very objects, as a list does that has only been added to."""
     return len(items) >= len(start) and all(map(operator.is_, start, items))
+
+
+def are_identical(a: Sequence[Item], b: Sequence[Item]) -> bool:
+    return len(a) == len(b) and begins_with(a, b)
+
+
+def lost_any(before: Sequence[Item], after: Sequence[Item]) -> bool:
+    """Whether any of those very objects is gone."""
+    return not {*map(id, before)} <= {*map(id, after)}
 
 
 def _spelled_out(item: Item) -> str:

@@ -1,7 +1,7 @@
 """What a request weighs: each message's share, and the overhead beside them, as the replies' usage shows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from .messages import Item, begins_with, blocks_of, field, fields_of, id_of, unwrapped
 from .standins import name_of, reference_of
@@ -36,15 +36,6 @@ class Counts:
     def keep_only(self, items: Sequence[Item]) -> None:
         if len(self.sizes) > min(_MOST_COUNTS, 2 * len(items) + 64):
             self.sizes = {key: size for key in map(_key, items) if (size := self.sizes.get(key)) is not None}
-
-
-class Reading(NamedTuple):
-    """Where a meter stands, without the messages."""
-
-    sizes: list[int]
-    opaque: list[int]
-    excess: int
-    marks: list[int]
 
 
 class Meter:
@@ -91,17 +82,6 @@ class Meter:
             self.sizes.append(size)
             self.listed += size
             self._marks.append(mark)
-
-    def reading_of(self, items: Sequence[Item]) -> Reading | None:
-        """None unless these are the very messages that it has counted."""
-        is_current = len(items) == len(self._items) and begins_with(items, self._items)
-        return Reading(self.sizes[:], self._opaque[:], self._excess, self._marks[:]) if is_current else None
-
-    def resume(self, reading: Reading | None, items: Sequence[Item]) -> None:
-        """Go on with the same list, loaded again. One that was edited in place is counted afresh."""
-        if reading and _marks(items) == reading.marks:
-            self.sizes, self._opaque, self._marks = reading.sizes[:], reading.opaque[:], reading.marks[:]
-            self._items, self.listed, self._excess = list(items), sum(reading.sizes), reading.excess
 
     def size_of(self, item: Item) -> int:
         key, counts = _key(item), self._counts

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
-from .content import mark_of
+from .content import mark_of, text_of
 from .messages import Item, changed, content_of, field, id_of, leading_systems, message_like, role_of, unwrapped
 from .providers import shortened, text_key
 
@@ -35,6 +35,7 @@ _LONGEST_SUFFIX = 120
 
 ACKNOWLEDGEMENT = "Understood."
 GO_ON = "Go on with the request above."
+_LONGEST_QUOTE = 600
 
 
 def checksum(*texts: object, length: int = 8) -> str:
@@ -93,8 +94,30 @@ def origin_of(items: Sequence[Item]) -> str:
     lead = leading_systems(items)
     if lead == len(items):
         return ""
-    name = name_of(items[lead])
+    name = name_of(items[place_of_summary(items)])
     return name.origin if name and not name.note else checksum(id_of(items[lead]) or mark_of(items[lead]))
+
+
+def place_of_summary(items: Sequence[Item]) -> int:
+    """Where a list has its summary, if it has one: after the system prompt, or after the request that stays first."""
+    lead = leading_systems(items)
+    return lead + 1 if lead + 1 < len(items) and follows_request(items[lead + 1], items[lead]) else lead
+
+
+def follows_request(item: Item, before: Item) -> bool:
+    """Whether `item` is a summary after the thread's first request. Only such a one is in the assistant's voice."""
+    name = name_of(item)
+    return bool(name and not name.note and role_of(item) == "assistant" and role_of(before) == "user")
+
+
+def go_on_with(request: Item | None) -> str:
+    """The text of a human note after the request. It quotes it, since graphs take the last human message for it."""
+    text = text_of(request) if request else ""
+    return f"{GO_ON}\n\n{text[:_LONGEST_QUOTE]}{'…' * (len(text) > _LONGEST_QUOTE)}" if text else GO_ON
+
+
+def with_prefix(prefix: str, summary: str) -> str:
+    return f"{prefix}\n\n{summary}".strip()
 
 
 def keys_in(data: bytes) -> set[str]:

@@ -1,4 +1,4 @@
-"""The working parts of one saver, and the scope of one piece of work on them."""
+"""The working parts of one saver (`Engine`), and one caller's use of them on one thread (`Scope`)."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,6 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
 from ..adapter.channels import live_list
-from ..adapter.codec import Encoder
 from ..adapter.loop import live_channels
 from ..adapter.names import PRIVATE_KEY
 from ..adapter.store import Store, WouldBlock, address, running_loop
@@ -27,8 +26,7 @@ from ..recall.search import Searcher
 from ..reports import Compaction, Reporter, describe
 from ..settings import Settings
 from ..workers import Workers
-from .job import Job
-from .threads import Threads
+from .threads import Job, Threads
 
 T = TypeVar("T")
 
@@ -47,7 +45,7 @@ class Shared:
     def start_over(self) -> None:
         """A forked process has its parent's locks and jobs, but none of the threads that would finish them."""
         self.threads = Threads(self._settings.policy.counter)
-        self.pager, self.searcher, self.encoder = Pager(), Searcher(), Encoder()
+        self.pager, self.searcher = Pager(), Searcher()
         self.jobs = Workers(16 if self._settings.background else 64)
         # Two pools for async callers, so that a read never queues behind those who wait for a model.
         self.readers, self.waiters = Workers(64), Workers(256)
@@ -73,18 +71,19 @@ class Engine:
 
     @cached_property
     def key(self) -> str:
-        """Under which a run's saves and tasks have the run in their config."""
+        """The config key under which a run's saves and tasks find the run."""
         return f"{PRIVATE_KEY}compacting_saver:{self.settings.channel}"
 
-    async def attempt(self, work: Callable[[], T], may_wait: bool = False) -> T:
-        """Do `work` on the event loop if it turns out to need no I/O, and on a worker if it does."""
+    async def read(self, work: Callable[[], T]) -> T:
+        """Do work that only reads: on the event loop, or from the start again on a worker if it has to block."""
         try:
             return work()
         except WouldBlock:
             pass
-        return await self.off_loop(work, may_wait)
+        return await self.off_loop(work)
 
     async def off_loop(self, work: Callable[[], T], may_wait: bool = False) -> T:
+        """Do `work` on a worker. `may_wait` says that it may wait for a summarizer."""
         workers = self.shared.waiters if may_wait else self.shared.readers
         return await asyncio.wrap_future(workers.submit(work))
 
@@ -94,11 +93,11 @@ class Engine:
 
     def forget(self, thread_id: str) -> None:
         """Drop the copies of a thread's text that are kept for speed."""
-        for keeper in (self.shared.pager, self.shared.searcher, self.shared.encoder):
+        for keeper in (self.shared.pager, self.shared.searcher):
             keeper.cache.forget(thread_id)
 
     def delete(self, thread_id: str) -> None:
-        """Before the thread is deleted: stop its jobs, and let one finish the writes that it has begun."""
+        """Stop a thread's jobs before it is deleted, and let one finish the writes that it has begun."""
         self.forget(thread_id)
         if thread := self.shared.threads.delete(thread_id):
             with thread.writing:
@@ -116,6 +115,8 @@ class Scope:
         self.thread = engine.shared.threads.get(str(where["thread_id"]), remember)
         self.namespace: str = where.get("checkpoint_ns") or ""
         self.state = self.thread.namespace(self.namespace)
+        self.is_in_task = False
+        """The caller is a node or a tool of a run on this very thread."""
 
     def at(self, checkpoint_id: str | None = None) -> RunnableConfig:
         return address(self.thread.id, self.namespace, checkpoint_id)
@@ -144,7 +145,8 @@ class Scope:
             self.reporter.warn_once("namespaces", message, type(self.store.saver).__name__)
         return shared.honours_namespaces
 
-    def in_background(self, job: Job, work: Callable[[], object], queue: bool) -> None:
+    def in_background(self, job: Job, work: Callable[[], object], may_queue: bool = False) -> None:
+        """Have a worker do `work` for `job`. If the job is busy the work is dropped, unless it `may_queue`."""
         shared, summarizer = self.engine.shared, self.settings.summarizer
         loop = self.store.loop if summarizer and summarizer.only_async else self.store.needed_loop
         needed, needed_loops = loop if self.settings.background else None, shared.needed_loops
@@ -160,23 +162,20 @@ class Scope:
             finally:
                 needed_loops.remove(needed)
 
-        job.start(submit, harmless_work, self.namespace if queue else None)
+        job.start(submit, harmless_work, self.store.loop, self.namespace if may_queue else None)
 
     @contextlib.contextmanager
     def harmless(self) -> Iterator[None]:
+        """Report a fault in a compaction to the log and to `on_compaction`, and go on."""
         try:
             yield
         except Exception as error:
-            self.survive(error)
-
-    def survive(self, error: Exception) -> None:
-        """No fault of ours fails a turn. What every turn runs calls this itself, since a `with` costs more."""
-        self.store.will_block()
-        self.report_fault("trigger", error)
+            self.store.will_block()  # `on_compaction` is never called on an event loop
+            self.report_fault("trigger", error)
 
     @contextlib.contextmanager
     def logging_faults(self, consequence: str) -> Iterator[None]:
-        """For work that is no compaction, and that the thread can do without."""
+        """Report a fault to the log alone, and go on."""
         try:
             yield
         except Exception as error:
@@ -187,7 +186,7 @@ class Scope:
         self.reporter.announce(self.report(reason, error))
 
     def report(self, reason: str, error: BaseException | None) -> Compaction:
-        """One of a compaction that did nothing, to be filled in."""
+        """The report of a compaction that did nothing, to be filled in."""
         sizes = dict.fromkeys(("messages_before", "messages_after", "tokens_before", "tokens_after"), 0)
         return Compaction(
             thread_id=self.thread.id,

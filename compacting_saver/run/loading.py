@@ -1,84 +1,111 @@
 """What a graph gets when it loads a checkpoint, and the joining of a run that does."""
 
+from typing import NamedTuple
+
 from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.base import CheckpointTuple
 
 from ..adapter.channels import find_slot, is_per_call, pending_lists, written_to
+from ..adapter.checkpoints import replaced
 from ..adapter.loop import Caller
-from ..archive.folds import Clue
-from ..archive.records import Head, Served, applied, served
-from ..plan.messages import Item, id_of
+from ..archive.records import Head, Served, served
+from ..plan.messages import Item, are_identical, id_of
+from ..plan.standins import origin_of
 from .engine import Scope
-from .run import Run
+from .run import Run, task_in
 from .threads import Loaded
 from .view import View
 
 
-def load(scope: Scope, caller: Caller, stored: CheckpointTuple | None) -> CheckpointTuple | None:
-    state, found, view = scope.state, served(stored, scope.settings.channel) if stored else None, None
+class Found(NamedTuple):
+    """A checkpoint as its caller will get it."""
+
+    served: Served | None
+    view: View | None = None
+    """Of its list, if that had to be looked at."""
+
+
+def find(scope: Scope, caller: Caller, stored: CheckpointTuple | None) -> Found:
+    """Usually the short list. The originals, where the state keeps them or a write is about to name one.
+
+    This only reads.
+    """
+    found = Found(served(stored, scope.settings.channel) if stored else None)
+    with scope.harmless():
+        if found.served and (head := _head_if_needed(scope, caller, found.served)):
+            view = _view_for(scope, caller, head)
+            if are_identical(view.items, head.items):
+                return Found(head.served, view)
+            record = head.record(scope.store, scope.settings.channel, list(view.items))
+            return Found(head.served._replace(saved=replaced(head.saved, record)), view)
+    return found
+
+
+def load(scope: Scope, caller: Caller, stored: CheckpointTuple | None, found: Found) -> CheckpointTuple | None:
+    """Note what was loaded, and join the caller if it is a run."""
+    state, view = scope.state, found.view or View.empty(scope)
     state.channel = caller.channel or state.channel
     state.stored_versions = dict(stored.checkpoint["channel_versions"]) if stored else {}
-    is_unjoined = not caller.loop and (caller.goes_on or caller.channel is None)
-    if found:
-        try:
-            found, view = _as_needed(scope, caller, found, is_unjoined)
-        except Exception as error:
-            scope.survive(error)
-    elif is_unjoined:
-        state.loaded = Loaded()
     if caller.loop:
-        Run(scope, caller.loop, found, view).join()
-    return found.saved if found else None
+        Run(scope, caller.loop, found.served, view).join()
+    elif caller.may_save_unjoined:
+        outline, unfolded = found.served and found.served.outline, view.items if state.resends > 1 else ()
+        state.loaded = Loaded(view.summary and view.summary.item, outline, unfolded)
+    return found.served.saved if found.served else None
 
 
-def _as_needed(scope: Scope, caller: Caller, found: Served, is_unjoined: bool) -> tuple[Served, View | None]:
-    """Usually the short list. The originals, where the state keeps them or a write is about to name one."""
-    name, state = scope.settings.channel, scope.state
-    written = [item for update in caller.incoming for item in written_to(name, update)] if caller.incoming else []
-    suspect = _suspect_writes(found.saved, name)
-    wants_all = (scope.settings.full_state and not is_per_call(scope.namespace)) or (is_unjoined and state.resends > 1)
-    given = written_to(name, caller.loop.resumed_with) if caller.loop and is_per_call(scope.namespace) else []
-    is_needed = wants_all or given or suspect or any(map(id_of, written))
-    slot = find_slot(found.saved.checkpoint, name) if is_needed or is_unjoined else None
-    if slot is None:
-        return found, None
+def _wants_all(scope: Scope, caller: Caller) -> bool:
+    keeps_all = scope.settings.full_state and not is_per_call(scope.namespace)
+    return keeps_all or (caller.may_save_unjoined and scope.state.resends > 1)
+
+
+def _head_if_needed(scope: Scope, caller: Caller, found: Served) -> Head | None:
+    """The checkpoint with its list. None for most runs, which first look at the list before their first step."""
+    name, wants_all = scope.settings.channel, _wants_all(scope, caller)
+    is_needed = wants_all or _given_again(scope, caller) or any(map(id_of, _incoming(scope, caller)))
+    is_needed = is_needed or _pending_edits(found.saved, name)
+    slot = find_slot(found.saved.checkpoint, name) if is_needed or caller.may_save_unjoined else None
     # To read a delta channel costs a replay, and a state that has kept the originals so far has nothing to unfold.
-    is_cheap = slot.items is not None or (is_needed and not (wants_all and found.outline))
-    head = Head.of(scope.store, found, name, state.channel) if is_cheap else None
-    if head is None or not head.is_exact:
-        state.loaded = Loaded(outline=found.outline) if is_unjoined else state.loaded
-        return found, None
-    view = View(scope, saves_at_once=True)
-    is_changed, summary = view.follow(head.items), view.summary
-    if wants_all:
-        is_changed |= bool(summary) and view.unfold()
-    elif given:
-        is_changed |= view.unfold(like=given)
-    else:
-        theirs = scope.callers_list() if is_unjoined and scope.namespace else []
-        is_changed |= view.become_copy_of(theirs) or view.unfold_for([*written, *_naming_old_ones(suspect, head.items)])
-    if is_unjoined:
-        outline = view.outline or found.outline
-        unfolded = view.items if state.resends > 1 else ()
-        state.loaded = Loaded(summary and Clue(summary.item), outline, summary and summary.name, unfolded)
-    if not is_changed:
-        return found, None
-    return found._replace(saved=applied(found.saved, head.record(scope.store, name, list(view.items)))), view
+    if slot is None or (slot.items is None and (not is_needed or (wants_all and found.outline))):
+        return None
+    head = Head.of(scope.store, found, name, caller.channel or scope.state.channel)
+    return head if head and head.is_exact else None
 
 
-def _suspect_writes(saved: CheckpointTuple, name: str) -> list[list[Item]]:
+def _view_for(scope: Scope, caller: Caller, head: Head) -> View:
+    view = View.empty(scope).following(head.items)
+    if _wants_all(scope, caller):
+        return view if head.served.outline else view.unfolded()
+    # The node that called this subgraph gets the list that it passed, and all that was added to it.
+    given = _given_again(scope, caller)
+    if given and (is_per_call(scope.namespace) or origin_of(given) == view.origin):
+        view = view.unfolded(like=given)
+    ids = {*map(id_of, head.items)}
+    pending = [
+        item
+        for write in _pending_edits(head.saved, scope.settings.channel)
+        if any(isinstance(m, RemoveMessage) or id_of(m) in ids for m in write)
+        for item in write
+    ]
+    parents = scope.callers_list() if caller.may_save_unjoined and scope.namespace else []
+    return view.as_copy_of(parents) or view.unfolded_for([*_incoming(scope, caller), *pending])
+
+
+def _incoming(scope: Scope, caller: Caller) -> list[Item]:
+    """The messages that the caller will write before any step."""
+    return [item for update in caller.incoming or () for item in written_to(scope.settings.channel, update)]
+
+
+def _given_again(scope: Scope, caller: Caller) -> list[Item]:
+    """The list that a node's own code passes to a subgraph which had paused."""
+    if not (caller.loop and scope.namespace and caller.loop.is_resuming):
+        return []
+    task = task_in(scope.engine, scope.config)
+    return [] if task and task.node.is_subgraph else written_to(scope.settings.channel, caller.loop.given)
+
+
+def _pending_edits(saved: CheckpointTuple, name: str) -> list[list[Item]]:
     """The writes and `Send`s that wait at a checkpoint, and may name a message that has been archived since."""
     # Some savers return writes that were applied long ago, and those are of new messages only.
     lists = pending_lists(saved, name)
     return [items for items in lists if len(items) > 2 or any(isinstance(m, RemoveMessage) for m in items)]
-
-
-def _naming_old_ones(writes: list[list[Item]], items: list[Item]) -> list[Item]:
-    """The pending writes that remove a message, or hand the list back."""
-    ids = {*map(id_of, items)}
-    return [
-        item
-        for write in writes
-        if any(isinstance(m, RemoveMessage) or id_of(m) in ids for m in write)
-        for item in write
-    ]

@@ -1,23 +1,28 @@
-"""What a user can ask for, of the thread's head or of the checkpoint that the config names."""
+"""What a user can ask for: `history`, `compact`, `status`, `restore`, `erase` and `prune`.
 
-from collections.abc import Collection
+A `checkpoint_id` names a past point. Without one, each works on the thread as it is now.
+"""
 
-from ..adapter.channels import is_finished, is_per_call, pending_lists, written_to
+from collections.abc import Collection, Sequence
+
+from ..adapter.channels import delta_counters, is_finished, pending_lists, written_to
+from ..adapter.checkpoints import values_of, will_be_loaded
 from ..adapter.names import START
-from ..archive.folds import Clue, Sections
 from ..archive.history import summaries, whole_history
 from ..archive.records import Head
-from ..archive.upkeep import live_namespaces, overwrite
+from ..archive.upkeep import build_in_erasures, drop_unreferenced_parts, heads_of, overwrite
 from ..plan.cut import groups_of, request_in
 from ..plan.messages import Item, are_same, id_of
 from ..plan.providers import claude_thinking, unbound
+from ..plan.standins import Name
 from ..reports import Compaction, Status, logger
+from .between import Stopped, commit, compact_head, view_of
 from .engine import Scope
-from .gauge import Gauge
-from .rest import Stop, commit, settle, view_of
-from .shorten import ATTEMPTS, Occasion, goal_for, shorten, snapshot_of
+from .shorten import ATTEMPTS, Gauge, Occasion, planning_for, shortened
 from .threads import Loaded
 from .view import View
+
+_FEW_PARTS = 16
 
 
 def exact_head(scope: Scope, checkpoint_id: str | None) -> Head | None:
@@ -30,31 +35,52 @@ def exact_head(scope: Scope, checkpoint_id: str | None) -> Head | None:
     return head
 
 
+def list_at(scope: Scope, checkpoint_id: str | None) -> tuple[list[Item], object]:
+    """The list, and a value that changes whenever it does. A node gets its run's, which the store may not have yet."""
+    if not checkpoint_id and scope.is_in_task and (live := scope.callers_list()):
+        return live, object()
+    head = exact_head(scope, checkpoint_id)
+    return (head.items, head.version) if head else ([], None)
+
+
+def history(
+    scope: Scope, checkpoint_id: str | None, limit: int | None, before: str | None, skip_missing: bool
+) -> list[Item]:
+    check_limit(0 if limit is None else limit)
+    (items, version), missing = list_at(scope, checkpoint_id), list[str]() if skip_missing else None
+    if limit is None and before is None:
+        return whole_history(items, scope.archive(), missing)
+    return scope.engine.shared.pager.page(items, version, scope.archive(), limit, before, missing) if items else []
+
+
+def check_limit(limit: object) -> None:
+    if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
+        raise ValueError(f"limit={limit!r} must be a whole number, 0 or more")
+
+
 def compact(scope: Scope, checkpoint_id: str | None) -> Compaction | None:
     try:
-        view = settle(scope, Occasion("manual"), Stop(), checkpoint_id=checkpoint_id)
+        done = compact_head(scope, Occasion("manual"), Stopped(), checkpoint_id=checkpoint_id)
     except Exception as error:
         scope.report_fault("manual", error)
         raise
-    return next(iter(view.reports), None) if view else None
+    return next(iter(done.reports), None) if done else None
 
 
 def status(scope: Scope, checkpoint_id: str | None) -> Status | None:
     head = exact_head(scope, checkpoint_id)
     if head is None:
         return None
-    view, policy = view_of(scope, head, Loaded()), scope.settings.policy
-    gauge, summary = Gauge.of(view), view.summary
-    goal = goal_for(view, Occasion("manual", not head.has_ended), gauge)
-    assert goal, "a manual compaction always has a goal"
-    snapshot, sections = snapshot_of(view, gauge), Sections.of(view.short, view.archive)
-    previous, unread = snapshot.planner(scope, goal, sections, view.archive).unread() if sections.places else ("", [])
+    view = view_of(scope, head, Loaded())
+    gauge = Gauge.of(view)
+    planning = planning_for(view, Occasion("manual", not head.has_ended), gauge)
+    assert planning, "a manual compaction is always planned"
     return Status(
         messages=len(view.short),
-        tokens=view.meter.listed,
-        summary=summary.text(policy.prefix) if summary else None,
+        tokens=sum(planning.sizes),
+        summary=view.summary.text(scope.settings.policy.prefix) if view.summary else None,
         over_trigger=gauge.load >= 1,
-        tokens_to_summarize=sum(map(view.meter.size_of, unread)) + policy.counter.text(previous),
+        tokens_to_summarize=planning.tokens_to_summarize(),
     )
 
 
@@ -81,22 +107,24 @@ def restore(scope: Scope, checkpoint_id: str | None, offline: bool) -> int:
 
 
 def _without_stale_thinking(items: list[Item]) -> list[Item]:
-    """Claude signed the thinking of finished turns under another history than this one."""
-    turn = request_in(items, running=False).start
+    """Without the thinking of finished turns, which Claude signed under another history than this one."""
+    turn = max(request_in(items, running=False), default=len(items))
     return [unbound(item) if i < turn and claude_thinking(item) else item for i, item in enumerate(items)]
 
 
 def erase(scope: Scope, ids: Collection[str]) -> list[str]:
-    """From the root graph's list and from each subgraph's that a later run may hand back. Each is one write."""
+    """Erase from the root graph's list, and from each subgraph's that a later run may hand back."""
     thread = scope.thread
     if thread.runs:
         raise RuntimeError(f"a run on thread {thread.id!r} would bring the messages back; erase once it has ended")
-    heads = live_namespaces(scope.store, thread.id)
-    live = [s.config["configurable"]["checkpoint_ns"] for s in heads if not is_finished(s.checkpoint)]
-    lasting = [name for s in heads if not is_per_call(name := s.config["configurable"]["checkpoint_ns"])]
+    heads = heads_of(scope.store.verbatim().everything_in(thread.id))
+    namespaces = sorted({"", scope.namespace, *(name for name, saved in heads.items() if will_be_loaded(saved, heads))})
+    for namespace in namespaces:  # so that a refusal leaves all of them as they were
+        if head := exact_head(scope.within(namespace), None):
+            _refuse_if_pending(scope, head, set(ids))
     erased: dict[str, None] = {}
     thread.forget_plans()
-    for namespace in sorted({"", scope.namespace, *live, *lasting}):
+    for namespace in namespaces:
         erased |= dict.fromkeys(_erase_from(scope.within(namespace), {*ids, *erased}))
     scope.engine.forget(thread.id)
     if erased and not scope.store.can("prune"):
@@ -117,15 +145,14 @@ def _erase_from(scope: Scope, ids: set[str]) -> list[str]:
         if head is None or (written is not None and are_same(written, head.items)):
             return erased
         _refuse_if_pending(scope, head, ids)
-        view = View(scope, saves_at_once=False)
-        staying, leaving = _parted(whole_history(head.items, view.archive, missing=[]), ids)
+        archive, outline = scope.archive(), head.served.outline
+        staying, leaving = _parted(whole_history(head.items, archive, missing=[]), ids)
         if not leaving:
             return erased
-        view.follow(_without_stale_thinking(staying))
-        clues = [Clue(summary.item) for summary in summaries(head.items, view.archive)]
-        view.remember(None, *clues, head.served.outline and head.served.outline.clue)
-        shorten(view, Occasion("erase", not head.has_ended), may_go_on=False)
-        if commit(scope, head, view, None, erases=True):
+        earlier = [*(summary.item for summary in summaries(head.items, archive)), outline and outline.summary]
+        view = View.empty(scope).following(_without_stale_thinking(staying)).recalling(*earlier)
+        view = shortened(view, Occasion("erase", not head.has_ended), may_go_on=False)
+        if commit(head, view, None, erases=True) is not None:
             erased, written = [identity for identity in map(id_of, leaving) if identity], view.stored
     raise RuntimeError(f"thread {scope.thread.id!r} keeps changing; erase when no run is under way")
 
@@ -141,9 +168,66 @@ def _parted(items: list[Item], ids: set[str]) -> tuple[list[Item], list[Item]]:
 
 
 def _refuse_if_pending(scope: Scope, head: Head, ids: set[str]) -> None:
-    name, given = scope.settings.channel, head.saved.checkpoint["channel_values"].get(START)
+    name, given = scope.settings.channel, values_of(head.saved).get(START)
     pending = [item for items in (written_to(name, given), *pending_lists(head.saved, name)) for item in items]
     if not is_finished(head.saved.checkpoint) and not ids.isdisjoint(map(id_of, pending)):
         raise RuntimeError(
             f"a task that waits in thread {scope.thread.id!r} holds these messages; finish its run first"
         )
+
+
+def prune(scope: Scope, sweep: bool = True) -> None:
+    """Keep the thread's latest checkpoints. With `sweep`, which reads the archive, drop the unused parts too."""
+    store, thread = scope.store, scope.thread
+    if not _is_safe_to_prune(scope):
+        return
+    store.call("prune", [thread.id], strategy="keep_latest")
+    if not sweep:
+        return
+    with thread.writing:
+        left = store.verbatim().everything_in(thread.id)
+        if build_in_erasures(store, left):
+            store.call("prune", [thread.id], strategy="keep_latest")
+            left = store.verbatim().everything_in(thread.id)
+        has_other_runs = any(run.scope is not scope for run in list(thread.runs))
+        if not has_other_runs and drop_unreferenced_parts(scope.archive(), left):
+            store.call("prune", [thread.id], strategy="keep_latest")
+            scope.engine.forget(thread.id)
+
+
+def _is_safe_to_prune(scope: Scope) -> bool:
+    """A delta channel lives in its checkpoint's ancestors, and only the Postgres saver is known to spare them."""
+    saver = scope.store.saver
+    if any(kind.__name__ == "BasePostgresSaver" for kind in type(saver).__mro__):
+        return True
+    head = scope.store.verbatim().get(scope.at())
+    if head and delta_counters(head.metadata):
+        message = "prune skips threads with a DeltaChannel, which %s might lose; call inner.prune if it cannot."
+        scope.reporter.warn_once("prune", message, type(saver).__name__)
+        return False
+    return True
+
+
+def prune_as_it_goes(view: View, loaded: Name | None, steps: Sequence[int] | None) -> None:
+    """Prune for `time_travel=False`, after a run that took these `steps` and began under the summary `loaded`."""
+    scope = view.scope
+    if scope.settings.time_travel or scope.namespace:
+        return
+    summary = view.summary
+    # Parts lose their use only when the list is cleared, or an archived message is edited.
+    sweep = bool(loaded and not (summary and view.archive.descends(summary.name, loaded)))
+    # A prune visits every part, so an old thread is pruned that much less often, and a turn's share stays the same.
+    # The period is a power of two, since one that grew with each part could keep missing the step's number.
+    parts = summary.name.depth if summary else 0
+    period = 2 ** (parts.bit_length() - 1) if parts > _FEW_PARTS else 1
+    if steps and not sweep and not any(step % period == 0 for step in steps):
+        return
+
+    def work() -> None:
+        with scope.logging_faults("was not pruned this time"):
+            prune(scope, sweep)
+
+    if scope.settings.background:
+        scope.in_background(scope.thread.job("prune"), work, may_queue=True)
+    else:
+        work()

@@ -1,18 +1,25 @@
-"""Decides whether a view needs compacting, and whether to wait for it."""
+"""Decides whether a view needs compacting and whether to wait for it, and stores what was done."""
 
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import NamedTuple
 
-from ..archive.folds import can_take_effect
+from ..adapter.store import running_loop
+from ..archive.folds import can_take_effect, in_effect
+from ..archive.known import Shortening, ToSave
 from ..plan.goal import LOWEST_TO_LEARN_FROM, Goal, Overflow
+from ..plan.limits import BOUND, WINDOW_SHARE, Size, Trigger, fills_window
+from ..plan.messages import leading_systems, role_of
 from ..plan.refusals import refusal_in
+from ..recall.auto import room_for_passages, turn_under_way
+from ..reports import Compaction, as_dict
 from .engine import Scope
-from .gauge import Gauge, is_due
-from .job import Step
-from .planning import Snapshot, plan
+from .planning import Planning, known_shortening
 from .view import View
 
-ATTEMPTS = 4
+ATTEMPTS = 6
 """A plan may go stale while it is made, or leave the list over the trigger if it was begun early."""
 
 
@@ -21,8 +28,83 @@ class Occasion(NamedTuple):
 
     reason: str = "trigger"
     running: bool = False
+    """The graph is still working on the newest request."""
     unanswered: int = 0
+    """So many of the last messages have to stay as they are."""
     overflow: Overflow | None = None
+
+
+class Gauge(NamedTuple):
+    """How full a view is."""
+
+    size: Size
+    trigger: Trigger
+    """The one in force: raised beside a large overhead, and lowered by the window and the `ceiling`."""
+    recalls: bool
+    """`auto_recall` adds two messages to the list."""
+    ceiling: int = 0
+    """A limit in tokens that a refusal has taught."""
+    overhead: int = 0
+    fills_window: bool = False
+
+    @classmethod
+    def of(cls, view: View) -> "Gauge":
+        limits, meter, summary = view.scope.limits, view.meter, view.summary
+        trigger, recalls = limits.trigger, bool(summary and view.scope.settings.auto_recall)
+        # A limit that was learned under another window says nothing of this one.
+        ceiling = summary.name.ceiling if summary and summary.name.window == (limits.window or 0) else 0
+        if not (limits.counts_tokens or (ceiling and trigger.clauses)):
+            return cls(Size(len(view.short)), trigger, recalls, ceiling)
+        meter.follow(view.short)
+        if ceiling and _largest_answered(view) > ceiling / WINDOW_SHARE:
+            ceiling = 0
+        overhead = max(meter.overhead, room_for_passages(limits) if recalls else 0)
+        size = Size(len(view.short), meter.listed + overhead)
+        trigger = limits.trigger_beside(overhead, sum(meter.sizes[: leading_systems(view.short)]))
+        if ceiling:
+            trigger = trigger.lowered(ceiling)
+        is_full = fills_window(size.tokens, limits.window)
+        if limits.window and is_full:
+            trigger = trigger.lowered(int(WINDOW_SHARE * limits.window))
+        return cls(size, trigger, recalls, ceiling, overhead, is_full)
+
+    @property
+    def load(self) -> float:
+        """The view is over the trigger at 1."""
+        return self.trigger.load(self.size)
+
+    @property
+    def is_at_bound(self) -> bool:
+        shown = Size(self.size.messages + (2 if self.recalls else 0), self.size.tokens)
+        return self.fills_window or self.trigger.load(shown) > BOUND
+
+
+def _largest_answered(view: View) -> int:
+    reply = next((i for i in reversed(range(len(view.short))) if role_of(view.short[i]) == "assistant"), 0)
+    return sum(view.meter.sizes[:reply]) + view.meter.overhead
+
+
+class Pace:
+    """How fast a view fills, so that the next summary can be begun in time to be there at the bound."""
+
+    def __init__(self) -> None:
+        self._since, self._lowest = time.monotonic(), float("inf")
+
+    def load_to_begin_at(self, load: float, summary_seconds: float) -> float:
+        now = time.monotonic()
+        if load < self._lowest:
+            self._since, self._lowest = now, load
+        rate = (load - self._lowest) / max(now - self._since, 1e-3)
+        return min(1.0, max(0.7, BOUND - 1.3 * rate * summary_seconds))
+
+
+def is_due(view: View, gauge: Gauge, at_load: float = 1.0) -> bool:
+    """Whether the view has reached that load, or has a draft that the summarizer can now replace."""
+    if gauge.load >= at_load:
+        return True
+    settings, summary = view.scope.settings, view.summary
+    has_draft = summary and summary.name.draft and settings.background and settings.summarizer
+    return bool(has_draft and not view.job.failures)
 
 
 def after_failure(scope: Scope, error: BaseException, tokens: int, failed_before: bool) -> Occasion | None:
@@ -42,69 +124,108 @@ def after_failure(scope: Scope, error: BaseException, tokens: int, failed_before
     return Occasion("overflow", overflow=Overflow(tokens, None, recurs))
 
 
-def goal_for(view: View, occasion: Occasion, gauge: Gauge, due: float = 1.0) -> Goal | None:
-    """None if the view needs nothing. It is `due` at that share of the trigger."""
+def planning_for(view: View, occasion: Occasion, gauge: Gauge, at_load: float = 1.0) -> Planning | None:
+    """None if the view needs nothing."""
     limits, reason = view.scope.limits, occasion.reason
-    if gauge.load < due and reason in ("trigger", "erase"):
-        if not is_due(view, gauge, due):
+    if gauge.load < at_load and reason in ("trigger", "erase"):
+        if not is_due(view, gauge, at_load):
             return None
         reason = "catch-up"
     goal = Goal(reason, gauge.trigger, limits.keep, limits.window, occasion.running, occasion.unanswered, gauge.ceiling)
-    return goal.after_overflow(occasion.overflow) if occasion.overflow else goal
+    goal = replace(goal, stated_window=limits.window or 0)
+    overhead = max(gauge.overhead, view.overhead)
+    goal = goal.after_overflow(occasion.overflow) if occasion.overflow else goal
+    return Planning(view, goal, list(view.meter.sizes), overhead)
 
 
-def snapshot_of(view: View, gauge: Gauge) -> Snapshot:
-    view.meter.follow(view.short)
-    return Snapshot(view.short, list(view.meter.sizes), max(gauge.overhead, view.meter.overhead), view.staged)
+def shortened(view: View, occasion: Occasion, may_go_on: bool, at_load: float = 1.0) -> View:
+    """The view under the trigger. What it has `taken` must be saved before anything uses it.
 
-
-def shorten(view: View, occasion: Occasion, may_go_on: bool, due: float = 1.0) -> None:
-    """Get the view under the trigger. With `may_go_on`, a plan is made meanwhile, unless the view is at the bound."""
+    With `may_go_on`, a view that is not at the bound yet is returned as it is, and a worker plans meanwhile.
+    """
     for _ in range(ATTEMPTS):
-        _take_ready(view, occasion)
         gauge = Gauge.of(view)
-        goal = goal_for(view, occasion, gauge, due)
-        if goal is None:
-            return
-        if view.recover(occasion.running):
-            continue
-        if not _compact(view, goal, gauge, occasion, may_go_on):
-            return
-        if goal.forced:
+        planning = planning_for(view, occasion, gauge, at_load)
+        shortening = planning and _next_shortening(planning, gauge, may_go_on)
+        if not (shortening and shortening.fold.is_worth_taking):
+            break
+        report = shortening.to_save.report
+        if report and report.reason in ("manual", "overflow"):  # which happen once, whatever the trigger says
             occasion = occasion._replace(reason="trigger", overflow=None)
-        due = 1.0
+        view, at_load = applied(view, shortening, occasion.running), 1.0
+    return view
 
 
-def _compact(view: View, goal: Goal, gauge: Gauge, occasion: Occasion, may_go_on: bool) -> bool:
-    scope, settings, job = view.scope, view.scope.settings, view.job
-    is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_take_effect(view.short))
-    if may_go_on and not is_urgent:
+def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool) -> Shortening | None:
+    view, goal = planning.view, planning.goal
+    settings, job, can_take = view.scope.settings, view.job, can_take_effect(view.short)
+    known = known_shortening(view)
+    is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_take)
+    if may_go_on and not (known or is_urgent):
         # A strategy that needs no model is quick, so it can wait for the bound, or for the run to end.
-        is_slow = settings.summarizer or settings.background
-        if is_slow and not job.is_planning and not (job.ready and job.ready.fold.moved_to(view.short, exactly=True)):
-            snapshot = snapshot_of(view, gauge)
-            scope.in_background(job, lambda: job.planned(plan(scope, job, snapshot, goal, True)), queue=False)
-        return False
-    if not can_take_effect(view.short):
-        return False
-    scope.store.will_block()
-    if may_go_on and settings.background:
-        hurried = replace(goal, reason="outrun") if settings.summarizer and not goal.forced else goal
-        step = plan(scope, job, snapshot_of(view, gauge), hurried, may_wait=False)
-    else:
-        with job.planning():
-            if _take_ready(view, occasion) and not goal.forced:
-                return True
-            job.planned(step := plan(scope, job, snapshot_of(view, gauge), goal, may_wait=True))
-    return step is not None and view.take(step, occasion.running)
+        if settings.summarizer or settings.background:
+            view.scope.in_background(job, planning.run)
+        return None
+    if known or not can_take:
+        return known if can_take else None
+    # A sync subgraph in an async node blocks the event loop, so it cannot wait for a job that needs that loop.
+    if (may_go_on and settings.background) or job.needs(running_loop()):
+        is_outrun = settings.summarizer and not goal.forced
+        return replace(planning, goal=replace(goal, reason="outrun") if is_outrun else goal).draft()
+    with job.planning():
+        return known_shortening(view) or planning.run()
 
 
-def ready_for(view: View) -> Step | None:
-    """A plan that is paid for, and that this view has not taken yet."""
-    step = view.job.ready if view.scope.thread.has_plans else None
-    return None if step is None or any(step.unsaved is taken.unsaved for taken in view.steps) else step
+def applied(view: View, shortening: Shortening, running: bool) -> View:
+    """The view with a compaction that was planned for its short list, made valid for the next request."""
+    archive, to_save = view.scope.archive(view.staged), shortening.to_save
+    staged = len(archive.staged)
+    fold = in_effect(shortening.fold, archive, running)
+    if to_save.is_saved:
+        to_save = ToSave()
+    turn = turn_under_way(view.short, archive) if running else None
+    for part in to_save.parts:
+        part.during = turn
+    to_save.parts += [*archive.staged.values()][staged:]
+    view.scope.thread.counts.compacted(fold.after, view.overhead)
+    if to_save.report:
+        to_save.report = replace(
+            to_save.report,
+            time=datetime.now(UTC),
+            messages_before=len(fold.before),
+            messages_after=len(fold.after),
+            tokens_before=view.meter.listed,
+            tokens_after=sum(map(view.meter.size_of, fold.after)),
+        )
+    return view.shortened_by(Shortening(fold, to_save))
 
 
-def _take_ready(view: View, occasion: Occasion) -> bool:
-    step = ready_for(view)
-    return step is not None and view.take(step, occasion.running)
+def save(view: View, write_records: Callable[[], None] | None = None) -> list[Compaction]:
+    """Store what the view has taken, under the thread's `writing` lock. Returns the reports to announce.
+
+    The parts go first, then whatever names them, then the log. So a crash in between leaves the thread as it was.
+    """
+    unsaved = [each.to_save for each in view.taken if not each.to_save.is_saved]
+    view.archive.save([part for each in unsaved for part in each.parts])
+    if write_records:
+        write_records()
+    reports = [each.report for each in unsaved if each.report]
+    for each in unsaved:
+        report, each.report, each.is_saved = each.report, None, True
+        if report or each.parts:
+            with view.scope.logging_faults("has a compaction that is not in its log"):
+                view.archive.log(as_dict(report) if report else {}, each.parts)
+    return reports
+
+
+def saved_at_once(view: View) -> list[Compaction] | None:
+    """Store and announce what a view has taken inside a run. None if the thread was deleted meanwhile."""
+    if not view.taken:
+        return []
+    with view.scope.thread.writing:
+        if view.scope.thread.is_deleted:
+            return None
+        reports = save(view)
+    for report in reports:
+        view.scope.reporter.announce(report)
+    return reports

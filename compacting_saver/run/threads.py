@@ -1,41 +1,127 @@
 """What this process remembers of each thread. All of it saves work; none of it is needed to keep a message."""
 
+import asyncio
+import contextlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..adapter.channels import Channel, is_per_call
-from ..archive.folds import Clue
+from ..archive.known import KnownFold
 from ..archive.lineage import Known
 from ..archive.records import Outline
 from ..plan.messages import Item
-from ..plan.meter import Counts, Meter, Reading
-from ..plan.standins import Name
+from ..plan.meter import Counts
 from ..plan.tokens import TokenCounter
-from .job import Job
 
 MOST_THREADS = 4096
 _MOST_JOBS = 16
+_MOST_KNOWN_FOLDS = 8
+
+
+class Job:
+    """The planning of one list's compactions, of which only one is under way at a time."""
+
+    def __init__(self) -> None:
+        self.known: list[KnownFold] = []
+        """The last few plans. They are paid for, and any view that they fit may take them."""
+        self.seconds = 0.0
+        """How long the summarizer last took."""
+        self.failures = 0
+        """How often in a row the summarizer has failed."""
+        self._failed_in_turn: int | None = None
+        self._changed = threading.Condition()
+        self._owner: object = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._queued: dict[str, Callable[[], None]] = {}
+
+    @property
+    def is_planning(self) -> bool:
+        return self._owner is not None
+
+    def needs(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        """Whether the work in hand may be waiting for this event loop."""
+        return self.is_planning and loop is not None and loop is self._loop
+
+    def start(
+        self,
+        submit: Callable[[Callable[[], None]], object],
+        work: Callable[[], object],
+        loop: asyncio.AbstractEventLoop | None,
+        queue: str | None,
+    ) -> None:
+        """Have a worker do `work`. If the job is busy, it is dropped, or replaces what waits under `queue`."""
+
+        def on_worker() -> None:
+            with self._owned():
+                work()
+
+        with self._changed:
+            if self.is_planning:
+                if queue is not None:
+                    self._queued[queue] = lambda: self.start(submit, work, loop, queue)
+                return
+            self._owner, self._loop = "a worker, when one is free", loop
+        submit(on_worker)
+
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[None]:
+        """Wait for the work in hand, and then plan on this thread."""
+        if self._owner is threading.current_thread():
+            yield
+            return
+        with self._changed:
+            self._changed.wait_for(lambda: not self.is_planning)
+            self._owner = threading.current_thread()
+        with self._owned():
+            yield
+
+    @contextlib.contextmanager
+    def _owned(self) -> Iterator[None]:
+        self._owner = threading.current_thread()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._owner, self._loop, following, self._queued = None, None, self._queued, {}
+                self._changed.notify_all()
+            for start in following.values():
+                start()
+
+    def remember(self, folds: Sequence[KnownFold]) -> None:
+        with self._changed:
+            self.known = [*self.known, *folds][-_MOST_KNOWN_FOLDS:]
+
+    def drop_used_plans(self) -> None:
+        """Between runs, keep two summaries, and no messages except those of a plan that is still to be used."""
+        with self._changed:
+            self.known = [
+                replace(each, ready=None) if each.ready and each.ready.to_save.is_saved else each
+                for each in self.known[-2:]
+            ]
+
+    def may_call_summarizer(self, turn: int) -> bool:
+        """One that keeps failing is left out of the next compaction, if that comes soon."""
+        failed, self._failed_in_turn = self._failed_in_turn, None
+        return self.failures < 2 or failed is None or turn - failed > 1
+
+    def summarizer_answered(self, seconds: float) -> None:
+        self.failures, self.seconds = 0, seconds
+
+    def summarizer_failed(self, turn: int) -> None:
+        self.failures, self._failed_in_turn = self.failures + 1, turn
 
 
 class Loaded(NamedTuple):
-    """What a checkpoint's list was when it was loaded, for a caller whose saves we do not see coming."""
+    """What a list had when it was loaded. The list that is saved next may have lost it."""
 
-    clue: Clue | None = None
+    summary: Item | None = None
     outline: Outline | None = None
-    name: Name | None = None
     unfolded: Sequence[Item] = ()
-
-
-class Left(NamedTuple):
-    """How a run left its list. The next one, if it starts there, need not check or count those messages again."""
-
-    checkpoint_id: str
-    length: int
-    reading: Reading | None
+    """The originals, if they were loaded for a caller that keeps sending them."""
 
 
 @dataclass
@@ -45,9 +131,11 @@ class Namespace:
     channel: Channel | None = None
     """The graph's own, once a graph has loaded the thread."""
     stored_versions: dict[str, Any] = field(default_factory=dict)
+    """The channels' versions in the checkpoint that was last read from the store, or written to it."""
     suspected_size: int = 0
     """Of the last request that the model refused without saying that it was too large."""
-    left: Left | None = None
+    opted_out: Collection[str] = ()
+    """The nodes that get the state's own list."""
 
     # For `update_state`, and for runs that could not be joined.
     loaded: Loaded = field(default_factory=Loaded)
@@ -57,14 +145,6 @@ class Namespace:
     last_saved: str = ""
     stops: dict[str, BaseException | None] = field(default_factory=dict)
     """Checkpoints at which a run has stopped, and which are yet to be saved."""
-
-    def leave(self, checkpoint_id: str, items: Sequence[Item], meter: Meter) -> None:
-        self.left = Left(checkpoint_id, len(items), meter.reading_of(items))
-
-    def left_at(self, checkpoint_id: str, items: Sequence[Item]) -> Left | None:
-        """How the last run left its list, if that is the one which was loaded as `items` from this checkpoint."""
-        left = self.left
-        return left if left and (left.checkpoint_id, left.length) == (checkpoint_id, len(items)) else None
 
 
 class Thread:
@@ -83,15 +163,11 @@ class Thread:
         return self._namespaces.get(name) or self._namespaces.setdefault(name, Namespace())
 
     def job(self, origin: str) -> Job:
-        """A subgraph's copy of a list has the same origin, and so the same job, and the two pay only once."""
+        """The job of the list with this origin. A subgraph's copy has the same, so that the two pay only once."""
         return self._jobs.get(origin) or self._jobs.setdefault(origin, Job())
 
-    @property
-    def has_plans(self) -> bool:
-        return bool(self._jobs) and any(job.ready for job in list(self._jobs.values()))
-
     def end_turn(self, short: Sequence[Item]) -> None:
-        """`short` is the list that the next turn will begin with."""
+        """Let go of what only that turn needed. `short` is the list that the next will begin with."""
         self.turns += 1
         self.counts.keep_only(short)
         for name in [*filter(is_per_call, list(self._namespaces))]:
@@ -103,7 +179,7 @@ class Thread:
 
     def drop_used_plans(self) -> None:
         for job in () if self.runs else list(self._jobs.values()):
-            job.drop_if_used()
+            job.drop_used_plans()
 
     def forget_plans(self) -> None:
         self._jobs = {}

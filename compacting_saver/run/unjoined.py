@@ -10,12 +10,12 @@ from ..adapter.channels import ends_run, find_slot, is_per_call, message_channel
 from ..adapter.names import ERROR, INTERRUPT
 from ..archive.history import summaries
 from ..plan.limits import BOUND
-from ..plan.messages import Item
+from ..plan.messages import Item, are_identical
+from ..plan.standins import name_of
+from .between import Stopped, compact_after_stop
 from .engine import Scope
-from .gauge import Gauge
-from .pruning import prune_as_it_goes
-from .rest import Stop, settle_unasked
-from .shorten import Occasion, after_failure
+from .requests import prune_as_it_goes
+from .shorten import Gauge, Occasion, after_failure
 from .threads import Loaded
 from .view import View
 
@@ -23,11 +23,11 @@ _CURE = "add saver.middleware() to create_agent's middleware, or saver.node() be
 
 
 def saved(scope: Scope, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> None:
+    """Called after each checkpoint that no joined run has saved."""
     state, slot = scope.state, find_slot(checkpoint, scope.settings.channel)
     state.last_saved, is_at_end = checkpoint["id"], ends_run(checkpoint, metadata)
     with scope.harmless():
         if checkpoint["id"] in state.stops:
-            scope.store.will_block()
             _stopped(scope, checkpoint["id"])
         elif slot is None:
             if is_at_end and not is_per_call(scope.namespace):
@@ -44,7 +44,7 @@ def may_stop(writes: Sequence[tuple[str, Any]]) -> bool:
 
 
 def stopped(scope: Scope, checkpoint_id: str, writes: Sequence[tuple[str, Any]]) -> None:
-    scope.store.will_block()
+    """Called after the writes of a task that failed or paused, and so ended its run."""
     state, error = scope.state, dict(writes).get(ERROR)
     state.stops[checkpoint_id] = error if isinstance(error, BaseException) else state.stops.get(checkpoint_id)
     with scope.harmless():
@@ -62,37 +62,36 @@ def _stopped(scope: Scope, checkpoint_id: str) -> None:
 def _at_rest(
     scope: Scope, items: list[Item] | None, error: BaseException | None, is_run: bool, stopped_at: str = ""
 ) -> None:
-    """`items` is the list, if the checkpoint holds it."""
-    state, loaded, is_stale = scope.state, scope.state.loaded, False
+    """Compact a list that has come to rest. `items` is None if the checkpoint does not hold the list itself."""
+    state, loaded, is_unsaved = scope.state, scope.state.loaded, False
     if items is None:
         head = scope.head()
         if head is None:
             return
-        items, is_stale = head.items, head.slot.is_delta
-    view = View(scope, saves_at_once=False)
-    has_come_back = view.follow(items) or view.drop_outdated_summary(items)
+        items, is_unsaved = head.items, head.slot.is_delta
+    view = View.empty(scope).following(items)
     if scope.namespace and not error and view.is_copy_of(scope.callers_list()):
         return  # it takes its parent's summary when it is next loaded
-    if is_run and has_come_back and len(summaries(items, view.archive)) == 1 and len(items) > len(view.items):
+    was_resent = len(items) > len(view.items) and len(summaries(items, view.archive)) == 1
+    if is_run and was_resent:
         state.resends += 1
     elif is_run and all(map(operator.is_, loaded.unfolded, items)):
         state.resends = 0
-    view.remember(loaded.outline, loaded.clue)
+    view = view.up_to_date().with_outline(loaded.outline)
     occasion = Occasion()
     if error:
         view.meter.follow(view.short)
         occasion = after_failure(scope, error, view.meter.tokens, failed_before=False) or occasion
-    is_stale = is_stale or has_come_back or bool(view.fold.before)
-    settle_unasked(scope, view, occasion, is_stale, Stop(stopped_at, loaded=loaded))
-    prune_as_it_goes(scope, view, loaded.name, None)
+    is_unsaved = is_unsaved or bool(view.fold.before) or not are_identical(view.items, items)
+    compact_after_stop(view, occasion, is_unsaved, Stopped(stopped_at, loaded=loaded))
+    prune_as_it_goes(view, name_of(loaded.summary) if loaded.summary else None, None)
     state.loaded = Loaded()
     if not (scope.namespace or scope.thread.runs):
         scope.thread.end_turn(view.short)
 
 
 def _warn_if_outgrown(scope: Scope, items: list[Item]) -> None:
-    view = View(scope, saves_at_once=False)
-    view.begin_with(items)
+    view = View.empty(scope).following(items)
     if not scope.state.has_node and Gauge.of(view).load > BOUND:
         message = (
             "Thread %r is only compacted between runs, which is no longer enough: the saver could not join the run, as "

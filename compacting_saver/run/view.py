@@ -1,53 +1,59 @@
-"""A graph's list, and the short view of it that the nodes get: keeps the two in step as the list changes."""
+"""A graph's list, and the short list that its nodes get instead.
+
+A `View` never changes. Each method returns a new one, or the same one if there was nothing to do. They may read the
+archive, but store nothing, so any of them can be given up half way and begun again.
+"""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from datetime import UTC, datetime
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from ..adapter.channels import merges_by_id
-from ..archive.folds import Clue, Sections, can_take_effect, in_effect, refit
-from ..archive.history import Summary, go_with, marks_of, shown_with, summaries, summary_of, unfolding, whole_history
-from ..archive.parts import ArchiveError, Part
+from ..archive.history import (
+    Summary,
+    marks_of,
+    outdated_quotes,
+    shown_with,
+    stays_tidy,
+    summaries,
+    summary_of,
+    unfolding,
+    whole_history,
+)
+from ..archive.known import KnownFold, Shortening, known_in_archive
+from ..archive.parts import Archive, ArchiveError, Part
 from ..archive.records import Outline
 from ..plan.fold import NO_FOLD, Fold
-from ..plan.messages import Item, are_same, begins_with, id_of, ids_of, leading_systems
-from ..plan.meter import Meter, Reading
+from ..plan.messages import Item, are_same, begins_with, id_of, ids_of, leading_systems, lost_any
+from ..plan.meter import Meter
 from ..plan.standins import origin_of
-from ..recall.auto import turn_under_way
-from ..reports import Compaction, as_dict
 from .engine import Scope
-from .job import Job, Step, Unsaved
-from .planning import newly_staged
-
-_MOST_EARLIER_FOLDS = 8
+from .threads import Job
 
 
+@dataclass(frozen=True, eq=False)
 class View:
-    def __init__(self, scope: Scope, saves_at_once: bool) -> None:
-        self.scope = scope
-        self.saves_at_once = saves_at_once
-        """In a run, a fold's parts are saved as it is taken. At rest they wait until the head has been read again."""
-        self.items: list[Item] = []
-        """The list in the graph's state."""
-        self.short: list[Item] = []
-        self.fold = NO_FOLD
-        self.lead = 0
-        """How many system messages open the short list."""
-        self.summary: Summary | None = None
-        """The short list's."""
-        self.summary_in_state: Summary | None = None
-        self.steps: list[Step] = []
-        self.inherited: list[Step] = []
-        """The compactions that the list had been through when it was unfolded, or loaded whole."""
-        self.reports: list[Compaction] = []
-        self.meter = Meter(scope.thread.counts, scope.store.will_block)
-        self.archive = scope.archive()
-        self._earlier: list[Fold] = []
-        self._lost: list[Item] = []
-        """The last short list that had a summary, once the list has changed too much for its fold."""
-        self._clues: list[Clue] = []
-        self._outline: tuple[Fold, Outline | None] = NO_FOLD, None
+    scope: Scope
+    archive: Archive
+    meter: Meter
+    """Remembers the sizes of the short list that it last counted."""
+
+    items: list[Item]
+    """The list in the graph's state. It has a summary itself if it was loaded short."""
+    fold: Fold
+    short: list[Item]
+    """`items` with `fold` applied."""
+    summary: Summary | None = None
+    """That of `short`."""
+    summary_in_state: Summary | None = None
+    """That of `items`."""
+    known: tuple[KnownFold, ...] = ()
+    """The folds behind a summary that the list has lost, or that a subgraph wrote of its copy. They may still fit."""
+    taken: tuple[Shortening, ...] = ()
+    """The compactions in `fold` that have yet to be stored and announced."""
+
+    @classmethod
+    def empty(cls, scope: Scope) -> "View":
+        return cls(scope, scope.archive(), Meter(scope.thread.counts, scope.store.will_block), [], NO_FOLD, [])
 
     @property
     def origin(self) -> str:
@@ -63,241 +69,145 @@ class View:
         return self.items if self.scope.settings.full_state else self.short
 
     @property
-    def outline(self) -> Outline | None:
-        """Of the fold, if there is one. It is kept, since to make it takes a look at every message."""
-        if self._outline[0] is not self.fold:
-            self._outline = self.fold, Outline.of(self.fold) if self.fold.before else None
-        return self._outline[1]
-
-    @property
     def staged(self) -> list[Part]:
-        return [part for step in self.steps if not step.unsaved.is_saved for part in step.unsaved.parts]
+        """The archive parts that `short` names, and that are not stored yet."""
+        return [part for each in self.taken if not each.to_save.is_saved for part in each.to_save.parts]
 
     @property
     def overhead(self) -> int:
+        """The tokens that requests carry beside the list."""
         self.meter.follow(self.short)
         return self.meter.overhead
 
-    def begin_with(self, items: list[Item], reading: Reading | None = None) -> None:
-        """Take a list as it is, without checking its order. `reading` is what a meter has made of it before."""
-        self._set(list(items), NO_FOLD)
-        self.meter.resume(reading, self.short)
-
-    def _set(self, items: list[Item], fold: Fold) -> None:
+    def _of(self, items: list[Item], fold: Fold) -> "View":
         short = fold.view(items)
         assert short is not None, "the fold was made of these messages"
         in_state = summary_of(items, self.archive)
-        self.summary = in_state if short is items else summary_of(short, self.archive)
-        self.items, self.fold, self.short = items, fold, short
-        self.summary_in_state, self.lead = in_state, leading_systems(short)
+        summary = in_state if short is items else summary_of(short, self.archive)
+        return replace(self, items=items, fold=fold, short=short, summary=summary, summary_in_state=in_state)
 
-    def follow(self, items: list[Item]) -> bool:
-        """Take the list as it is now. True if it had to be put in order, so that the state should get `self.items`."""
-        known, archive = self.items, self.archive
-        if has_grown := begins_with(items, known):
-            new = items[len(known) :]
-        else:
-            ids = {*ids_of(known)}
-            new = [item for item in items if id_of(item) not in ids]
-        opens_alike = has_grown and self.lead < len(self.short)
-        if new and not go_with(self.summary_in_state if opens_alike else summary_of(items, archive), new, archive):
-            self.scope.store.will_block()
+    # When the graph's list has changed.
+
+    def following(self, items: list[Item]) -> "View":
+        """The view of the list as it is now. Its `items` are other messages if the list had to be put right."""
+        if begins_with(items, self.items) and leading_systems(self.short) < len(self.short):
+            new = items[len(self.items) :]
+            if not new:
+                return self
+            if stays_tidy(self.summary_in_state, new, self.archive):
+                return replace(self, items=self.items + new, short=self.short + new)
+        return self._changed_to(items)
+
+    def _changed_to(self, items: list[Item]) -> "View":
+        view, seen = self, {*ids_of(self.items)}
+        if not stays_tidy(summary_of(items, self.archive), [m for m in items if id_of(m) not in seen], self.archive):
+            # An archived message was written again, or a second summary was. Either has landed at the end.
             with contextlib.suppress(ArchiveError):  # `history` names the damage. The thread still has to go on.
-                whole = whole_history(items, archive)
-                found = sorted(summaries(items, archive), key=lambda each: each.name.depth)
-                self._refold(whole)
-                self._clues += [Clue(each.item) for each in found]
-                return True
-        if opens_alike:
-            self.items, self.short = known + new, self.short + new
-        elif has_grown:
-            self._set(list(items), self.fold)
-        else:
-            was = self.short
-            self._refold(list(items))
-            return self.drop_outdated_summary(was)
-        return False
+                strays = [each.item for each in summaries(items, self.archive) if id_of(each.item) not in seen]
+                items = whole_history(items, self.archive)
+                view = self.recalling(*strays)
+        fold = self.fold if self.fold.view(items) is not None else self.fold.moved_to(items)
+        view = view._of(list(items), fold or NO_FOLD)
+        if self.summary and not (view.summary and view.summary.name == self.summary.name):
+            view = view.knowing(view._folds_behind(self.short))
+        return view.up_to_date(self.short) if lost_any(self.short, view.short) else view
 
-    def drop_outdated_summary(self, was: list[Item]) -> bool:
-        """Go back to the originals if the summary's writer was shown a message that has changed. True if so."""
-        shown = shown_with(self.summary, was, self.archive)
-        if not shown or shown <= marks_of(self.short, self.archive):
-            return False
-        self._set(whole_history(self.items, self.archive), NO_FOLD)
-        return True
+    def up_to_date(self, earlier: Sequence[Item] = ()) -> "View":
+        """This view, or that of the originals if a stand-in may repeat a message that was edited or removed.
 
-    def _refold(self, items: list[Item]) -> None:
-        """Keep the newest fold that the change has left whole."""
-        folds = (fold if fold.view(items) is not None else fold.moved_to(items) for fold in (self.fold, *self._earlier))
-        fold = next(filter(None, folds), NO_FOLD)
-        if self.summary and not summary_of(fold.view(items) or [], self.archive):
-            self._lost = self.short
-        if fold is NO_FOLD:
-            self._earlier = []
-        self._set(items, fold)
+        A summary's writer also sees messages that stay in the list. `earlier` is the short list before the change.
+        """
+        shown = shown_with(self.summary, earlier, self.archive)
+        if (not shown or shown <= marks_of(self.short, self.archive)) and not outdated_quotes(self.short):
+            return self
+        with contextlib.suppress(ArchiveError):
+            view = self._of(whole_history(self.items, self.archive), NO_FOLD)
+            return view.knowing(view._folds_behind(self.short))
+        return self
 
-    def unfold_for(self, written: Sequence[Item]) -> bool:
-        """Bring the originals back into `self.items` if `written` has any of their ids, for the reducer to work on."""
+    def with_summary_from(self, written: list[Item]) -> "View":
+        """With the edit, if a node wrote the fold's summary back in other words."""
+        fold = self.fold.with_summary_from(written)
+        return self if fold is self.fold else self._of(self.items, fold)
+
+    # Putting the originals back in `items`. `short` does not change.
+
+    def unfolded(self, like: Sequence[Item] = ()) -> "View":
+        """With all the originals, or only those that `like` has too: the same list, as it was at another time."""
+        with contextlib.suppress(ArchiveError):
+            fold = unfolding(self.items, self.archive, like)
+            if not are_same(fold.before, self.items):
+                later = self.fold.moved_to(fold.after) if self.fold.before else None
+                return self._of(fold.before, fold.then(later, fold.before) if later else fold)
+        return self
+
+    def unfolded_for(self, written: Sequence[Item]) -> "View":
+        """With the originals that `written` names by id, so that the graph's reducer finds them."""
         if not (own := self.summary_in_state):
-            return False
+            return self
         theirs, lineage = summary_of(written, self.archive), self.archive.lineage(own.name)
         is_earlier = bool(theirs and theirs.name != own.name and self.archive.descends(own.name, theirs.name))
         if theirs and is_earlier and not lineage.holds_any(theirs.name, written):
-            return self.unfold(like=written)
-        return lineage.holds_any(own.name, written) and self.unfold()
+            return self.unfolded(like=written)
+        return self.unfolded() if lineage.holds_any(own.name, written) else self
 
-    def unfold(self, like: Sequence[Item] = ()) -> bool:
-        """The nodes' list stays as it is."""
-        with contextlib.suppress(ArchiveError):
-            fold = unfolding(self.items, self.archive, like)
-            if are_same(fold.before, self.items):
-                return False
-            later = self.fold.moved_to(self.items) if self.fold.before else None
-            self._set(fold.before, fold.then(later, fold.before) if later else fold)
-            self.inherited.insert(0, Step.saved(fold))
-            return True
-        return False
-
-    def become_copy_of(self, theirs: list[Item]) -> bool:
-        """Where a subgraph's list is only an older copy of its parent's, take the parent's summary for it."""
-        own, their = self.summary_in_state, summary_of(theirs, self.archive)
-        if not (their and self.items) or (own and own.name == their.name):
-            return False
-        lineage = self.archive.lineage(their.name)
-        places = [i for i, item in enumerate(theirs) if not self.archive.name_of(item)]
-        if own and self.archive.descends(their.name, own.name):
-            ours = [m for m in self.items if not (self.archive.name_of(m) or lineage.holds_any(their.name, [m]))]
-            whole = [theirs[i] for i in places]
-        elif self.origin == their.name.origin:  # at the first summary, and after an edit
-            ours, whole = (whole_history(each, self.archive, missing=[]) for each in (self.items, theirs))
-        else:
-            return False
-        ids = [*map(id_of, ours)]
-        if None in ids or ids != [*map(id_of, whole[: len(ids)])]:
-            return False
-        shared = set(ids)
-        places = [i for i in places if id_of(theirs[i]) in shared]
-        self._set(theirs[: max([their.at, *places]) + 1], NO_FOLD)
-        self.inherited = []
-        return True
-
-    def remember(self, outline: Outline | None, *clues: Clue | None) -> None:
-        """Go on from a fold that was made before this view was."""
-        may_fit = self.fold is NO_FOLD and self.scope.settings.full_state
-        if outline and may_fit and (fold := outline.fold_of(self.items)):
-            self._set(self.items, fold)
-            self.inherited, self._outline = [Step.saved(fold)], (fold, outline)
-        else:
-            self._clues += filter(None, [*clues, outline and outline.clue])
-
-    def edit_summary(self, written: list[Item]) -> None:
-        if (fold := self.fold.with_summary_from(written)) is not self.fold:
-            self._set(self.items, fold)
-
-    def recover(self, running: bool) -> bool:
-        """Fold the list under a summary that is already paid for, if there is one that still fits."""
-        if not (self._lost or self._clues) or self.summary:
-            return False
-        self.scope.store.will_block()
-        if lost := summary_of(self._lost, self.archive):
-            self._clues.insert(0, Clue(lost.item))
-            with contextlib.suppress(ArchiveError):
-                step, self._lost = Step.saved(unfolding(self._lost, self.archive)), []
-                if self.take(step):
-                    return True
-        self._lost = []
-        while self._clues and self.short:
-            clue, archive = self._clues.pop(), self.scope.archive(self.staged)
-            by_id = merges_by_id(self.scope.state.channel, self.short[-1])
-            if fold := refit(Sections.of(self.short, archive), clue, archive, self.scope.settings.policy.prefix, by_id):
-                stored = summary_of([clue.summary], archive)
-                lineage = stored and archive.lineage(stored.name)
-                parts = [part for part in newly_staged(archive, self.staged) if not (lineage and lineage.has(part.key))]
-                if self.take(Step(fold, Unsaved(parts, None)), running):
-                    return True
-        return False
-
-    def take_over(self, steps: Sequence[Step]) -> None:
-        """Apply a subgraph's compactions: on top of this view's own, or in their place if it went another way."""
-        own = self.fold
-        if not self.take(steps[0]) and own.before and steps[0].fold.moved_to(self.items, exactly=True):
-            self._set(self.items, NO_FOLD)
-            if not self.take(steps[0]):
-                self._set(self.items, own)
-        for step in steps[1:]:
-            self.take(step)
+    # A subgraph's list, which may be a copy of its parent's.
 
     def is_copy_of(self, theirs: Sequence[Item]) -> bool:
-        """The list begins with all of its parent graph's."""
+        """Whether the list begins with all of `theirs`."""
         ours, theirs = (each[leading_systems(each) :] for each in (self.items, theirs))
         return 0 < len(theirs) <= len(ours) and all(
             (id_of(a) or a) == (id_of(b) or b) for a, b in zip(ours, theirs, strict=False)
         )
 
-    def take(self, step: Step, running: bool | None = None) -> bool:
-        """Apply a compaction, if it fits. Without `running`, it has taken effect in another view of the same list."""
-        fold = step.fold.moved_to(self.short, exactly=True)
-        if fold is None or not _is_worth_taking(fold):
-            return False
-        if running is not None:
-            if not can_take_effect(self.short):
-                return False
-            self.scope.store.will_block()
-            archive = self.scope.archive()
-            fold = in_effect(fold, archive, running)
-            for part in step.unsaved.parts if running else ():
-                part.during = turn_under_way(self.short, archive)
-            if archive.staged and step.unsaved.is_saved:
-                step = Step(fold, Unsaved([], None))
-            step.unsaved.parts += archive.staged.values()
-        step, overhead = Step(fold, step.unsaved), self.overhead
-        self._fill_in_report(step.unsaved, fold)
-        if self.saves_at_once and not step.unsaved.is_saved:
-            self.scope.store.will_block()
-            with self.scope.thread.writing:
-                if self.scope.thread.is_deleted:
-                    return False
-                self.save([step])
-            self.announce([step])
-        self.scope.thread.counts.compacted(fold.after, overhead)
-        self._earlier = [self.fold, *self._earlier][:_MOST_EARLIER_FOLDS]
-        self._set(self.items, self.fold.then(fold, self.items))
-        self.steps.append(step)
-        self.archive.staged = {part.key: part for part in self.staged}
-        return True
+    def as_copy_of(self, theirs: list[Item]) -> "View | None":
+        """The list under the summary of `theirs`, if it is only an older copy of that list."""
+        archive, own, their = self.archive, self.summary_in_state, summary_of(theirs, self.archive)
+        if not (their and self.items) or (own and own.name == their.name):
+            return None
+        places = [i for i, item in enumerate(theirs) if not archive.name_of(item)]
+        if own and archive.descends(their.name, own.name):
+            lineage = archive.lineage(their.name)
+            ours = [m for m in self.items if not (archive.name_of(m) or lineage.holds_any(their.name, [m]))]
+            whole = [theirs[i] for i in places]
+        elif self.origin == their.name.origin:  # at the first summary, and after an edit
+            ours, whole = (whole_history(each, archive, missing=[]) for each in (self.items, theirs))
+        else:
+            return None
+        ids = ids_of(ours)
+        if None in ids or ids != ids_of(whole[: len(ids)]):
+            return None
+        shared = set(ids)
+        end = max([their.at, *(i for i in places if id_of(theirs[i]) in shared)])
+        return self._of(theirs[: end + 1], NO_FOLD)
 
-    def _fill_in_report(self, unsaved: Unsaved, fold: Fold) -> None:
-        if unsaved.report and not unsaved.is_saved:
-            unsaved.report = replace(
-                unsaved.report,
-                time=datetime.now(UTC),
-                messages_before=len(fold.before),
-                messages_after=len(fold.after),
-                tokens_before=self.meter.listed,
-                tokens_after=sum(map(self.meter.size_of, fold.after)),
-            )
+    # Folds.
 
-    def save(self, steps: Sequence[Step], then: Callable[[], None] | None = None) -> None:
-        """The parts first, then whatever names them, then the log: a crash in between leaves the thread as it was."""
-        unsaved = [step.unsaved for step in steps if not step.unsaved.is_saved]
-        self.archive.save([part for each in unsaved for part in each.parts])
-        if then:
-            then()
-        for each in unsaved:
-            each.is_saved = True
-            if each.report or each.parts:
-                with self.scope.logging_faults("has a compaction that is not in its log"):
-                    self.archive.log(as_dict(each.report) if each.report else {}, each.parts)
+    def with_outline(self, outline: Outline | None) -> "View":
+        """With the fold that was stored beside a state that keeps every message."""
+        if outline is None or self.fold.before:
+            return self
+        fold = outline.fold_of(self.items) if self.scope.settings.full_state else None
+        return self._of(self.items, fold) if fold else self.recalling(outline.summary)
 
-    def announce(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            report, step.unsaved.report = step.unsaved.report, None
-            if report:
-                self.reports.append(report)
-                self.scope.reporter.announce(report)
+    def recalling(self, *earlier: Item | None) -> "View":
+        """Knowing the folds behind these summaries, which the list once had."""
+        current = self.summary and self.summary.name
+        lost = [item for item in earlier if item and self.archive.name_of(item) != current]
+        return self.knowing([fold for item in lost for fold in self._folds_behind([item])])
 
+    def knowing(self, folds: Sequence[KnownFold]) -> "View":
+        return replace(self, known=(*self.known, *folds)) if folds else self
 
-def _is_worth_taking(fold: Fold) -> bool:
-    """It changes something, and leaves the newest message in view."""
-    is_change = len(fold.after) != len(fold.before) or not begins_with(fold.after, fold.before)
-    return is_change and len(fold.before) - 1 in fold.sources
+    def _folds_behind(self, short: list[Item]) -> list[KnownFold]:
+        return known_in_archive(short, self.archive, self.scope.settings.policy.prefix, self.short)
+
+    def shortened_by(self, shortening: Shortening) -> "View":
+        """With one more compaction, which was made of `short`."""
+        view = replace(self, taken=(*self.taken, shortening))
+        view = replace(view, archive=self.scope.archive(view.staged))
+        return view._of(self.items, self.fold.then(shortening.fold, self.items))
+
+    def once_saved(self) -> "View":
+        """For when all that was `taken` is stored. The known folds have had their chance."""
+        return replace(self, archive=self.scope.archive(), taken=(), known=()) if self.taken else self

@@ -6,12 +6,12 @@ from typing import NamedTuple, Protocol
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.cut import Cut, Layout, request_in
+from ..plan.cut import Cut, Layout, is_reply, request_in
 from ..plan.goal import Goal
 from ..plan.limits import FULL_WINDOW, Size
 from ..plan.messages import Item, as_message, role_of
 from ..plan.room import Room
-from ..plan.standins import Rewrite
+from ..plan.standins import Rewrite, with_prefix
 from ..plan.tokens import TokenCounter, clip
 from .answers import NoSummary
 from .digest import Digest
@@ -37,8 +37,8 @@ class Past(Protocol):
 
     def originals(self, items: Sequence[Item]) -> list[Item]: ...
 
-    def backlog(self) -> tuple[str, list[Item]]:
-        """The last summary that a model wrote, and the archived messages that it does not cover."""
+    def unread(self, evicted: Sequence[Item], kept: Sequence[Item]) -> tuple[str, list[Item]]:
+        """The newest summary that a model wrote, and the originals that it has yet to read, up to the `evicted`."""
 
 
 class Sizes(NamedTuple):
@@ -64,6 +64,9 @@ class Plan:
     """The messages that stay in the list, and that the summary may repeat."""
     strategies: list[str] = field(default_factory=list)
     error: Exception | None = None
+    """Why the summarizer, or a strategy of the user's, gave no summary."""
+    fault: Exception | None = None
+    """A bug of ours that kept the summary from being written."""
 
 
 class Planner:
@@ -100,10 +103,12 @@ class Planner:
     def unread(self) -> tuple[str, list[Item]]:
         """What a summarizer would be given: the previous summary, and the messages."""
         cut = self._cut()
-        if cut is None:
-            return "", []
-        previous, backlog = self._past.backlog()
-        return previous, [*backlog, *self._past.originals([self._items[i] for i in cut.evicted])]
+        return self._unread(cut) if cut else ("", [])
+
+    def _unread(self, cut: Cut) -> tuple[str, list[Item]]:
+        return self._past.unread(
+            *([self._items[i] for i in each] for each in (cut.evicted, cut.kept(len(self._items))))
+        )
 
     def _cut(self) -> Cut | None:
         if self._goal.reason == "catch-up":
@@ -127,9 +132,9 @@ class Planner:
             own_cut = self._layout.from_human(cut) if isinstance(strategy, Trim) else cut
             evicted = own_cut.evicted
             span = self._span(evicted, self._room.for_summary(own_cut))
-            name, result = self._attempt(strategy, span, writer)
+            name, result = self._attempt(strategy, span, own_cut, writer)
             if isinstance(result, str):
-                summary = f"{self._policy.prefix}\n\n{clip(result.strip(), span.max_tokens, span.count)}".strip()
+                summary = with_prefix(self._policy.prefix, clip(result.strip(), span.max_tokens, span.count))
                 return self._fold(own_cut, name, result if isinstance(strategy, Trim) else summary)
             if result and sum(self._room.rewrite(evicted[i], Rewrite(text)) for i, text in result.items()):
                 self._plan.strategies.append(name)
@@ -153,30 +158,32 @@ class Planner:
         plan.cut, plan.text, plan.strategies = cut, text, [*(plan.strategies[:1] if plan.rewrites else []), name]
 
     def _attempt(
-        self, strategy: Strategy | Summarize, span: Span, writer: Writer | None
+        self, strategy: Strategy | Summarize, span: Span, cut: Cut, writer: Writer | None
     ) -> tuple[str, str | Mapping[int, str] | None]:
         name = getattr(strategy, "__name__", type(strategy).__name__)
         try:
             if not isinstance(strategy, Summarize):
                 return name, _checked(strategy(span), name, len(span.messages))
             if writer:
-                return name, self._summarize(strategy, span, writer)
+                return name, self._summarize(strategy, span, cut, writer)
         except Exception as error:
-            self._plan.error = error
+            is_theirs = isinstance(error, NoSummary) or error is getattr(writer, "failure", error)
+            if is_theirs or not isinstance(strategy, Summarize):
+                self._plan.error = error
+            else:
+                self._plan.fault = error
         self._plan.draft = isinstance(strategy, Summarize)
         return "Digest", Digest()(span)
 
-    def _summarize(self, strategy: Summarize, span: Span, writer: Writer) -> str:
-        previous, backlog = self._past.backlog()
-        owed, leaving = [*map(as_message, backlog), *span.originals()], {*map(id, span.messages)}
-        start, unread, ahead = writer.memo.resume(previous, owed, [m for m in self._messages if id(m) not in leaving])
-        request = sorted(self._layout.request)
+    def _summarize(self, strategy: Summarize, span: Span, cut: Cut, writer: Writer) -> str:
+        previous, unread = self._unread(cut)
         # A request that no model has answered led to nothing in the span, and a node may yet redact it.
-        is_answered = request and "assistant" in self._layout.roles[request[-1] :]
-        context = [self._messages[i] for i in request] if is_answered else []
-        self._plan.shown = context
-        summary = strategy.write(writer, start, unread, context, span)
-        writer.memo.note(previous, owed, ahead, summary)
+        reply = max((i for i, item in enumerate(self._items) if is_reply(item)), default=0)
+        request = [i for i in sorted(self._layout.request) if i < reply]
+        summary = strategy.write(
+            writer, previous, [*map(as_message, unread)], [self._messages[i] for i in request], span
+        )
+        self._plan.shown = [self._items[i] for i in request]
         return summary
 
 
