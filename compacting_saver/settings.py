@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable, RunnableConfig
 
+from .adapter.calls import window_of
 from .extras import require
 from .plan.limits import Limits
 from .plan.tokens import token_counter_from
@@ -26,6 +26,8 @@ class Settings:
     limits: Limits
     given_limits: Mapping[str, Any]
     """`trigger`, `keep` and `context_window` as they were passed, for a run that changes some of them."""
+    states_window: bool
+    """The user gave `context_window`, which overrules what any model's profile says."""
     summarizer: Summarizer | None
     channel: str
     background: bool
@@ -33,6 +35,9 @@ class Settings:
     full_state: bool
     time_travel: bool
     on_compaction: Callable[[Compaction], object] | None
+
+    def states_window_for(self, config: RunnableConfig) -> bool:
+        return self.states_window or "context_window" in (config["configurable"].get("compaction") or ())
 
     def limits_for(self, config: RunnableConfig) -> Limits:
         own = config["configurable"].get("compaction")
@@ -89,17 +94,18 @@ def checked(
     usable = summarizer is None or callable(summarizer) or isinstance(summarizer, Runnable)
     _expect("summarizer", summarizer, usable, "a chat model, a Runnable or a function from messages to text")
 
-    window = _window_of(model) if context_window is None else context_window
+    window = window_of(chat_model_in(model)) if context_window is None else context_window
     given = {"trigger": trigger, "keep": keep, "context_window": window}
     limits = Limits.parse(**given)
     writer = model if summarizer is None else summarizer
     strategies = _strategies(strategy, writer is not None)
-    writer_window = limits.window if summarizer is None else _window_of(summarizer)
+    writer_window = limits.window if summarizer is None else window_of(chat_model_in(summarizer))
     writes = any(isinstance(each, Summarize) for each in strategies)
     return Settings(
         Policy(strategies, token_counter_from(token_counter), summary_prefix, pin),
         limits,
         given,
+        context_window is not None,
         Summarizer(writer, prompt, summary_prefix, summary_timeout, writer_window, limits.trigger) if writes else None,
         channel,
         on_compaction=on_compaction,
@@ -124,16 +130,6 @@ def _resolved(argument: str, model: Any) -> Any:
         return chat_models.init_chat_model(model)
     except ValueError as error:
         raise ValueError(f"{argument}={model!r} could not be created: {error}") from error
-
-
-def _window_of(model: Any) -> int | None:
-    chat: BaseChatModel | None = chat_model_in(model)
-    profile = getattr(chat, "profile", None)
-    # Ollama cuts a longer prompt to `num_ctx` without a word, whatever the model could take.
-    window = getattr(chat, "num_ctx", None) or (
-        profile.get("max_input_tokens") if isinstance(profile, Mapping) else None
-    )
-    return window if isinstance(window, int) else None
 
 
 def _template(prompt: Any) -> str:

@@ -1,6 +1,5 @@
 """LangGraph's run loop, reached through the frame that calls `get_tuple`. Only that one loop object is changed."""
 
-import re
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack
@@ -17,7 +16,7 @@ from ..plan.messages import Item
 from .channels import SNAPSHOT_NOW, Channel, is_delta, is_stale_event
 from .names import CHECKPOINTER, DEEPAGENTS_EVENT, DELTA_COUNTERS, READ, RESUMING, RUNTIME, START
 from .store import savers_in
-from .tasks import Node, opts_out
+from .tasks import Node
 
 _RUNS = ("__enter__", "__aenter__")
 _UPDATES = ("perform_superstep", "aperform_superstep")
@@ -26,8 +25,6 @@ _BEFORE_TASKS: dict[type, str] = {ExitStack: "match_cached_writes", AsyncExitSta
 """By the kind of a loop's `stack`, the method that it calls once a step, just before the tasks run."""
 _BEFORE_LOADING = ("input", "config", "checkpoint_config", "specs", "nodes", "stream", "checkpointer_get_next_version")
 _WHILE_RUNNING = ("tasks", "channels", "checkpoint", "checkpoint_metadata", "checkpoint_ns", "step", "status")
-_HOOK = re.compile(r"\.(before|after)_(model|agent)$|^(pre|post)_model_hook$")
-_MODEL = re.compile(r"(^|_)(model|llm|agent|assistant|chatbot)$")
 
 
 class Caller(NamedTuple):
@@ -174,8 +171,10 @@ class Loop:
         return {name: channel.get() for name, channel in self.channels.items() if channel.is_available()}
 
     @property
-    def opted_out(self) -> list[str]:
-        return [name for name, spec in self._loop.nodes.items() if opts_out(spec)]
+    def node_specs(self) -> Mapping[str, Any]:
+        """The graph's description of each of its nodes, by name."""
+        specs: Mapping[str, Any] = self._loop.nodes
+        return specs
 
     def nodes(self) -> Iterator[tuple[str, Node]]:
         """The step's tasks, by id."""
@@ -183,14 +182,8 @@ class Loop:
             yield task.id, Node(task, self._loop.nodes.get(task.name))
 
     @property
-    def may_redact(self) -> bool:
-        """This step runs a middleware's hook, or a subgraph that may have some."""
-        return any(_HOOK.search(task.name) or task.subgraphs for task in self._loop.tasks.values())
-
-    @property
-    def calls_model(self) -> bool:
-        """By the node's name, so it may be missed."""
-        return not self.may_redact and any(_MODEL.search(task.name) for task in self._loop.tasks.values())
+    def is_deep_agent(self) -> bool:
+        return DEEPAGENTS_EVENT in self.specs
 
     def replace(self, name: str, value: Any) -> None:
         """Give a channel another value, which the next checkpoint will store."""

@@ -22,7 +22,7 @@ DEEPAGENTS_EVENT = "_summarization_event"
 
 # The keys of a task's config.
 READ, READ_STATE, SEND, CHECKPOINTER = "__pregel_read", "__pregel_read_state", "__pregel_send", "__pregel_checkpointer"
-RESUMING, RUNTIME = "__pregel_resuming", "__pregel_runtime"
+RESUMING, RUNTIME, CALL = "__pregel_resuming", "__pregel_runtime", "__pregel_call"
 
 _MODULES = {
     "DeltaChannel": "langgraph.channels",

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from langchain_core.messages import RemoveMessage
@@ -9,11 +10,16 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import ParentCommand
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.pregel.protocol import PregelProtocol
-from langgraph.types import Command
+from langgraph.types import Command, RetryPolicy
 
-from .names import PUSH, READ_STATE, SEND, START
+from .calls import CallWatcher
+from .names import CALL, PRIVATE_KEY, PUSH, READ, READ_STATE, SEND, START
 
 Writes = Sequence[tuple[str, Any]]
+
+_MODEL_NODES = {("langchain.agents.factory", "model_node"), ("langgraph.prebuilt.chat_agent_executor", "call_model")}
+_LISTS = f"{PRIVATE_KEY}compacting_saver.lists"
+_KNOWN = (READ, READ_STATE, CALL, SEND)
 
 
 class Hooks(NamedTuple):
@@ -41,14 +47,22 @@ class Node:
 
     def __init__(self, task: Any, spec: Any) -> None:
         """`spec` is the graph's own description of the node. A functional `@task` has none."""
-        self._task, self._spec = task, spec
+        self._task, self.spec, self._input = task, spec, task.input
+        self._is_to_run_again = False
         self.name: str = task.name
         self.opts_out = opts_out(spec)
 
     @staticmethod
     def fits(task: Any) -> bool:
-        has_fields = dataclasses.is_dataclass(task) and all(hasattr(task, name) for name in ("proc", "path", "input"))
+        has_fields = dataclasses.is_dataclass(task) and all(
+            hasattr(task, name) for name in ("proc", "path", "retry_policy")
+        )
         return has_fields and SEND in (getattr(task, "config", None) or {}).get("configurable", {})
+
+    @property
+    def _function(self) -> Any:
+        bound = getattr(self.spec, "bound", None)
+        return getattr(bound, "func", None) or getattr(bound, "afunc", None)
 
     @property
     def was_sent(self) -> bool:
@@ -62,14 +76,67 @@ class Node:
     @property
     def is_subgraph(self) -> bool:
         """The node is a graph itself, so no code of the user's gets that graph's result."""
-        return isinstance(getattr(self._spec, "bound", None), PregelProtocol)
+        return isinstance(getattr(self.spec, "bound", None), PregelProtocol)
 
     @property
     def blocks_user_input(self) -> bool:
         """It is a hook of LangChain's `PIIMiddleware` that fails the turn over any match in a human message."""
-        middleware = getattr(getattr(getattr(self._spec, "bound", None), "func", None), "__self__", None)
+        middleware = getattr(self._function, "__self__", None)
         is_guard = any(kind.__name__ == "PIIMiddleware" for kind in type(middleware).__mro__)
         return is_guard and getattr(middleware, "strategy", None) == "block"
+
+    @property
+    def namespace(self) -> str:
+        return str(self._task.config["configurable"]["checkpoint_ns"])
+
+    @property
+    def is_langchains_model(self) -> bool:
+        """It is the node of `create_agent` or `create_react_agent` that calls the model, and does nothing else."""
+        function = self._function
+        return (getattr(function, "__module__", ""), getattr(function, "__name__", "")) in _MODEL_NODES
+
+    @property
+    def is_known_to_pass_on(self) -> bool:
+        """It is a middleware's hook or has a subgraph, so it is not the last to see the list before a model does."""
+        middleware = getattr(self._function, "__self__", None)
+        return self.has_subgraph or hasattr(middleware, "before_model")
+
+    @property
+    def may_run_again(self) -> bool:
+        """Any other node may have charged a card before it called the model."""
+        return self.is_langchains_model or bool(self._task.retry_policy)
+
+    @property
+    def has_unknown_reader(self) -> bool:
+        """A later LangGraph may let tools read the state by a key that we do not know, and so pass us by."""
+        config = self._task.config["configurable"]
+        return any(isinstance(v, partial) for k, v in config.items() if k.startswith(PRIVATE_KEY) and k not in _KNOWN)
+
+    @property
+    def lists(self) -> list[list[Any]]:
+        """A place that each of our savers can reach, for the lists that they have given this task."""
+        config = self._task.config["configurable"]
+        if config.get(_LISTS, [None])[0] != self._task.id:  # it is inherited from the parent graph's task
+            config[_LISTS] = self._task.id, []
+        lists: list[list[Any]] = config[_LISTS][1]
+        return lists
+
+    def watch(self, watcher: CallWatcher) -> None:
+        """Have `watcher` see the task's model calls, in the place of the one that it inherits from a parent graph."""
+        if manager := self._task.config.get("callbacks"):
+            for handler in list(manager.handlers):
+                if isinstance(handler, CallWatcher) and handler.owner == watcher.owner:
+                    manager.remove_handler(handler)
+            manager.add_handler(watcher, inherit=True)
+
+    def run_again(self, read: Callable[[Any], Any]) -> None:
+        """Have LangGraph run the task again after the error that it has just raised, with its input read anew."""
+        self._is_to_run_again = True
+        object.__setattr__(self._task, "input", read(self._input))
+
+    def _takes_retry(self, _: Exception) -> bool:
+        is_to_run_again, self._is_to_run_again = self._is_to_run_again, False
+        return is_to_run_again
 
     @staticmethod
     def is_removal_by_id(item: Any) -> bool:
@@ -83,6 +150,9 @@ class Node:
         if task.name != START:
             object.__setattr__(task, "input", hooks.read(task.input))
             object.__setattr__(task, "proc", _Finishing(task.proc, hooks))
+            if self.may_run_again:
+                policy = RetryPolicy(initial_interval=0, max_attempts=1000, jitter=False, retry_on=self._takes_retry)
+                object.__setattr__(task, "retry_policy", (policy, *task.retry_policy))
             if state := config.get(READ_STATE):
                 config[READ_STATE] = _after(state, hooks.read)
 

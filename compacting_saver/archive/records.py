@@ -54,6 +54,15 @@ class Outline(NamedTuple):
         return next((item for _, item in self.changed if (name := name_of(item)) and not name.note), None)
 
 
+class Handover(NamedTuple):
+    """What a run that paused or failed has seen, for the next one, which may be in another process."""
+
+    model_nodes: Sequence[str] = ()
+    refused_node: str = ""
+    refusals: int = 0
+    """How many runs in a row the model has refused that node's request, without saying why."""
+
+
 class Served(NamedTuple):
     """A checkpoint as graphs load it, and what else its records said."""
 
@@ -64,6 +73,7 @@ class Served(NamedTuple):
     checks: Sequence[str] = ()
     is_replaced: bool = False
     has_erasure: bool = False
+    handover: Handover = Handover()
 
 
 def served(saved: CheckpointTuple, name: str) -> Served:
@@ -88,7 +98,8 @@ def served(saved: CheckpointTuple, name: str) -> Served:
             break
         saved = replaced(saved, record)
         applied_ones.append(by_base.pop(record["base"]))
-    outlines = sorted((record for record in own if "outline" in record), key=lambda record: record["time"])
+    timed = sorted((record for record in own if "time" in record), key=lambda record: record["time"])
+    outlines = [record for record in timed if "outline" in record]
     return Served(
         saved,
         next((record["overhead"] for record in reversed([*applied_ones, *outlines])), None),
@@ -96,6 +107,7 @@ def served(saved: CheckpointTuple, name: str) -> Served:
         [record["check"] for record in own if "check" in record],
         bool(applied_ones),
         any(record.get("erases") for record in applied_ones),
+        next((Handover(*record["handover"]) for record in reversed(timed) if "handover" in record), Handover()),
     )
 
 
@@ -157,6 +169,10 @@ def check_record(channel: str, check: str) -> Record:
 
 def outline_record(channel: str, outline: Outline) -> Record:
     return {"channel": channel, "outline": list(outline), "time": time.time()}
+
+
+def handover_record(channel: str, handover: Handover) -> Record:
+    return {"channel": channel, "handover": list(handover), "time": time.time()}
 
 
 def as_write(config: RunnableConfig, record: Record, overhead: int = 0) -> Write:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -61,6 +61,12 @@ class Limits:
     trigger: Trigger
     keep: Size | None
     window: int | None
+    """The smallest that is known: as the user stated it, or as the graph's models have shown it."""
+    stated_window: int | None = None
+    is_default: bool = False
+    """The user gave no trigger."""
+    overhead: int = 0
+    """What requests were seen to carry beside the list."""
 
     @classmethod
     def parse(cls, trigger: Any, keep: Any, context_window: Any) -> "Limits":
@@ -69,7 +75,19 @@ class Limits:
             raise ValueError(f"context_window={context_window!r} will not do; pass tokens above 0")
         window = int(context_window) if context_window else None
         parsed = _parse_trigger(trigger, window)
-        return cls(parsed, _parse_keep(keep, parsed, window), window)
+        return cls(parsed, _parse_keep(keep, parsed, window), window, window, trigger is ...)
+
+    def within(self, window: int | None, overhead: int) -> "Limits":
+        """These limits for a graph whose model has shown this `window`. It can only lower the default trigger."""
+        if not window or (self.window and self.window <= window):
+            return replace(self, overhead=overhead) if overhead else self
+        lower = Trigger((Size(tokens=min(self.trigger.tightest.tokens, max(1, int(WINDOW_SHARE * window)))),))
+        return replace(self, trigger=lower if self.is_default else self.trigger, window=window, overhead=overhead)
+
+    @property
+    def room_for_results(self) -> int:
+        """A trigger that the user did not choose is no reason to cut a result that the window has room for."""
+        return int(0.95 * FULL_WINDOW * self.window) if self.is_default and self.window else 0
 
     @cached_property
     def counts_tokens(self) -> bool:

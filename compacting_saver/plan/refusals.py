@@ -8,8 +8,12 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import BaseTool
 
-# Providers keep inventing wordings, but each names the request and says that there is too much of it.
-_REQUEST = re.compile(r"token|context|prompt|input|request|payload|messages|sequence|conversation|history|window")
+# Providers keep inventing wordings, but each speaks of tokens, or of the prompt's length, and says that it is too much.
+_TOKENS = re.compile(
+    r"token|context[ _](length|window|size|limit)|context ?overflow|(prompt|input|sequence)[ _](length|size)"
+    r"|(prompt|input|messages|conversation|history|context)( \w+){0,2} (too (long|large|big)|exceed|does not fit)"
+    r"|length of (the|your) (messages|prompt|input|conversation)"
+)
 _TOO_MUCH = re.compile(
     r"too[ _](long|large|big|many|much)|exceed|overflow|(longer|larger|greater|more) than|maximum|limit\b|must be <"
     r"|\bfits?\b|reduce|shorten|oversize"
@@ -18,7 +22,7 @@ _ONLY_A_MODEL_SAYS = re.compile(r"context[ _](length|window|size|limit)|prompt i
 _PASSING = re.compile(
     r"\b(429|50[234]|529)\b(?![,.]?\d| tokens)|rate.?limit|throttl|quota|credit|billing|time.?out|timed out"
     r"|took too long|deadline|overloaded|connection|unavailable|retries"
-    r"|api.?key|authenticat|permission|per (minute|day)"
+    r"|api.?key|authenticat|permission|per (minute|day)|daily|monthly|spend|budget|usage limit"
 )
 _ANOTHER_FAULT = re.compile(
     r"policy|filter|safety|moderat|schema|unsupported|not support|not found|signature|param\w* "
@@ -35,19 +39,20 @@ _FOR_THE_REPLY = re.compile(
 
 
 class Refusal(NamedTuple):
-    kind: Literal["size", "request", "unknown"]
-    """"request": the provider found fault with the request, in words that we do not know. "unknown": not even that."""
+    kind: Literal["size", "request"]
+    """"request": the provider found fault with the request, and did not say that it is too large."""
     room: int | None = None
     """The tokens that the error says a request may have."""
+    in_bytes: bool = False
 
 
 def refusal_in(error: BaseException) -> Refusal | None:
-    """None if the error is not the graph's chat model's, or has another cause than the request."""
-    chain = _causes(error)
+    """The refusal of a request for its size, where no callback has said whose error it is. None for any other."""
+    chain = causes_of(error)
     callers = [frame.f_locals.get("self") for each in chain for frame, _ in traceback.walk_tb(each.__traceback__)]
-    if any(isinstance(caller, BaseTool | Embeddings) for caller in callers):
-        return None
     refusal = refusal_by_words(error)
+    if not (refusal and refusal.kind == "size") or any(isinstance(each, BaseTool | Embeddings) for each in callers):
+        return None
     if any(isinstance(caller, BaseChatModel) for caller in callers) or _is_typed(chain):
         return refusal
     # A node may call a provider's SDK itself.
@@ -57,23 +62,24 @@ def refusal_in(error: BaseException) -> Refusal | None:
 
 
 def refusal_by_words(error: BaseException) -> Refusal | None:
-    """For an error that is known to come from a model."""
-    chain = _causes(error)
+    """What a model's error says of the request. None if it has another cause."""
+    chain = causes_of(error)
     said, status = _said(chain), _status(chain)
-    if _is_typed(chain) or status == 413 or re.search(r"(request|entity|payload)[ _]too[ _]large|code:? 413\b", said):
+    if _is_typed(chain):
         return Refusal("size", _room(said))
+    if status == 413 or re.search(r"(request|entity|payload)[ _]too[ _]large|code:? 413\b", said):
+        return Refusal("size", _room(said), in_bytes="token" not in said)
     if status not in (None, 400, 422, 500) or _ANOTHER_FIELD.search(said):
         return None
     if _PASSING.search(said) and not (_ONLY_A_MODEL_SAYS.search(said) and _room(said)):
         return None
-    if any(_REQUEST.search(text := str(each)[:2000].lower()) and _TOO_MUCH.search(text) for each in chain):
+    if any(_TOKENS.search(text := _words_of(each)) and _TOO_MUCH.search(text) for each in chain):
         return Refusal("size", _room(said))
-    if _ANOTHER_FAULT.search(said):
-        return None
-    return Refusal("request" if status in (400, 422) else "unknown")
+    return Refusal("request") if status in (400, 422) and not _ANOTHER_FAULT.search(said) else None
 
 
-def _causes(error: BaseException | None) -> list[BaseException]:
+def causes_of(error: BaseException | None) -> list[BaseException]:
+    """An error, and those that it was raised from."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         chain.append(error)
@@ -87,8 +93,13 @@ def _is_typed(chain: list[BaseException]) -> bool:
     return not names.isdisjoint({"ContextOverflowError", "ContextWindowExceededError"})
 
 
+def _words_of(error: BaseException) -> str:
+    """The `openai` package leaves a body that is not in OpenAI's own shape, such as xAI's, out of the text."""
+    return f"{str(error)[:2000]} {str(getattr(error, 'body', None) or '')[:2000]}".lower()
+
+
 def _said(chain: list[BaseException]) -> str:
-    return " ".join(f"{type(each).__name__} {str(each)[:2000]}" for each in chain).lower()
+    return " ".join(f"{type(each).__name__.lower()} {_words_of(each)}" for each in chain)
 
 
 def _status(chain: list[BaseException]) -> int | None:

@@ -15,6 +15,8 @@ SUMMARY_SHARE = 0.45
 SMALLEST_HUGE = 256
 """No message of fewer tokens counts as huge, however low the trigger."""
 LONGEST_PREVIEW = 2000
+"""Of a message that a model has read already."""
+_PREVIEW_FRAME = 60
 _SHORTEST_SUMMARY = "A summary needs about as many words as this one, to say anything."
 _NAME_IN_TEXT = "\n[archive 1a2b3c4d-123-1a2b3c4d5e6f7a8b-1a2b-draft]"
 
@@ -106,22 +108,47 @@ class Room:
         overflowed = goal.reason == "overflow"
         huge = max(SMALLEST_HUGE, min(self._limit, 2 * goal.longest_summary) if overflowed else self._limit)
         last_request = max((i for i, role in enumerate(layout.roles) if role == "user"), default=0)
-        for i in range(min(layout.keeping(self._keep), last_request), end):
-            # The request stays word for word unless the model cannot take it.
-            is_unsendable = overflowed or fills_window(sizes[i], goal.window)
-            if sizes[i] >= huge and (is_unsendable or i not in layout.request):
-                self._preview(i, 1)
-        if not self._fits(layout.cut_at(len(sizes))):
+        # The request stays word for word unless the model cannot take it.
+        recent = [
+            i
+            for i in range(min(layout.keeping(self._keep), last_request), end)
+            if i not in layout.request or (sizes[i] >= huge and (overflowed or fills_window(sizes[i], goal.window)))
+        ]
+        reply = max((i for i, role in enumerate(layout.roles) if role == "assistant"), default=-1)
+        unread = [i for i in recent if i > reply and i >= layout.newest and not goal.summary_tokens]
+        for i in recent:
+            if sizes[i] >= huge and i not in unread:
+                self._preview(i, self._usual_preview(1))
+        if self._share_room(unread, huge) or goal.unanswered or not self._fits(layout.cut_at(len(sizes))):
             return
         newest = sorted(set(range(layout.newest, end)) - layout.request, key=sizes.__getitem__, reverse=True)
-        for i in newest if not goal.unanswered else ():
+        for i in newest:
             if sizes[i] < SMALLEST_HUGE or self._fits(layout.cut_at(layout.newest)):
                 break
-            self._preview(i, len(newest))
+            self._preview(i, self._usual_preview(len(newest)))
 
-    def _preview(self, i: int, sharing: int) -> None:
-        item = self._layout.items[i]
-        tokens = max(40, min(self._limit // 8 // sharing, self._goal.longest_summary, LONGEST_PREVIEW))
+    def _share_room(self, unread: list[int], huge: int) -> bool:
+        """Cut the messages that the model is about to read, no more than it takes. False if they have no room."""
+        layout, sizes = self._layout, self._layout.sizes
+        shortest = layout.cut_at(layout.newest)
+        staying = layout.remaining(shortest, self._note).tokens - sum(sizes[i] for i in unread)
+        older = self._summary + sum(sizes[i] for i in shortest.evicted)
+        for_summary = self._frame + min(older, max(self._limit // 4, self._summary * 4 // 3))
+        room = max(self._limit, self._goal.room_for_results) - self._fixed.tokens - staying - for_summary - 1
+        has_room = bool(unread) and room >= len(unread) * self._usual_preview(len(unread))
+        for left, i in zip(range(len(unread), 0, -1), sorted(unread, key=sizes.__getitem__), strict=True):
+            if has_room and sizes[i] > max(room // left, SMALLEST_HUGE):
+                self._preview(i, room // left - _PREVIEW_FRAME)
+            elif not has_room and sizes[i] >= huge:
+                self._preview(i, self._usual_preview(1))
+            room -= sizes[i]
+        return has_room
+
+    def _usual_preview(self, sharing: int) -> int:
+        return min(self._limit // 8 // sharing, self._goal.longest_summary, LONGEST_PREVIEW)
+
+    def _preview(self, i: int, tokens: int) -> None:
+        item, tokens = self._layout.items[i], max(40, tokens)
         text, calls = text_of(item), len(calls_of(item))
         whole = "The whole message" if calls else f"The whole message, {len(text):,} characters,"
         preview = f"{clip(text, tokens, self._counter.text)}\n[Cut to save space. {whole} is in the archive.]"

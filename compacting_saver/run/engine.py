@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from ..adapter.calls import ModelCall
 from ..adapter.channels import live_list
 from ..adapter.loop import live_channels
 from ..adapter.names import PRIVATE_KEY
@@ -26,6 +27,7 @@ from ..recall.search import Searcher
 from ..reports import Compaction, Reporter, describe
 from ..settings import Settings
 from ..workers import Workers
+from .models import Models
 from .threads import Job, Threads
 
 T = TypeVar("T")
@@ -45,7 +47,7 @@ class Shared:
     def start_over(self) -> None:
         """A forked process has its parent's locks and jobs, but none of the threads that would finish them."""
         self.threads = Threads(self._settings.policy.counter)
-        self.pager, self.searcher = Pager(), Searcher()
+        self.pager, self.searcher, self.models = Pager(), Searcher(), Models()
         self.jobs = Workers(16 if self._settings.background else 64)
         # Two pools for async callers, so that a read never queues behind those who wait for a model.
         self.readers, self.waiters = Workers(64), Workers(256)
@@ -115,6 +117,8 @@ class Scope:
         self.thread = engine.shared.threads.get(str(where["thread_id"]), remember)
         self.namespace: str = where.get("checkpoint_ns") or ""
         self.state = self.thread.namespace(self.namespace)
+        self.last_call: ModelCall | None = None
+        """The last request of the run's that held its list, and got a reply."""
         self.is_in_task = False
         """The caller is a node or a tool of a run on this very thread."""
 

@@ -36,15 +36,27 @@ from typing import NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
+from ..adapter.calls import CallWatcher
 from ..adapter.channels import is_delta, is_per_call, list_channel, live_list, written_to
 from ..adapter.loop import Loop
-from ..adapter.names import ERROR, PREVIOUS
-from ..adapter.tasks import Hooks
+from ..adapter.names import PREVIOUS
+from ..adapter.tasks import Hooks, Node, opts_out
 from ..archive.history import summary_of, unfolding
 from ..archive.known import known_in_archive
-from ..archive.records import Outline, Served, as_write, check_of, check_record, outline_record
+from ..archive.records import (
+    Handover,
+    Outline,
+    Served,
+    as_write,
+    check_of,
+    check_record,
+    handover_record,
+    outline_record,
+)
 from ..plan.cut import Input
 from ..plan.fold import NO_FOLD, Fold
+from ..plan.goal import LOWEST_TO_LEARN_FROM, Overflow
+from ..plan.limits import BOUND
 from ..plan.messages import Item, are_identical, ids_of
 from ..plan.standins import origin_of
 from ..recall.auto import Recaller
@@ -53,11 +65,14 @@ from .between import Stopped, compact_after_stop
 from .engine import Engine, Scope
 from .requests import prune_as_it_goes
 from .saves import Saves
-from .shorten import Gauge, Occasion, Pace, after_failure, is_due, saved_at_once, shortened
+from .shorten import Gauge, Occasion, Pace, is_due, saved_at_once, shortened, size_of_request
 from .tasks import Task
 from .threads import Loaded
-from .unjoined import warn_of_channel
+from .unjoined import warn_of_channel, warn_of_unjoined
 from .view import View
+
+_DEEP_AGENTS_SHARE = 0.7
+"""deepagents summarizes by itself at 85% of the window, by a count that runs up to a quarter over ours."""
 
 
 class _Look(NamedTuple):
@@ -79,6 +94,7 @@ class Run:
         self.reordered = NO_FOLD
         """Maps the list that this step's tasks were prepared with to the one that the channel was given since."""
         self._loaded_id = loaded.saved.checkpoint["id"] if loaded else ""
+        self._first_step = loaded.saved.metadata.get("step", -2) if loaded else -2
         self.saves = Saves(scope, self._loaded_id)
         if view.fold.before and not scope.settings.full_state:
             self.saves.use(view.fold, since="")
@@ -99,18 +115,32 @@ class Run:
         self._first_summary = view.summary
         self._rewritten_at = ""
         """The checkpoint after which the channel was last given other messages."""
-        self._failed_tokens = 0
-        """The size of the list with which a subgraph failed."""
+        self._own_limits = scope.limits
+        """Before anything is known of the graph's models."""
+        self._handover = loaded.handover if loaded else Handover()
+        self._trial: View | None = None
+        """For the node that the last two runs failed in."""
 
     def join(self) -> None:
         step, end = (self._astep, self._aend) if self._loop.is_async else (self._sync_step, self._sync_end)
-        self.scope.state.opted_out = self._loop.opted_out
+        self.scope.state.opted_out = [name for name, spec in self._loop.node_specs.items() if opts_out(spec)]
+        self.learn()
         self._loop.join(self.scope.engine.key, self, step, end)
 
     @property
     def live(self) -> list[Item]:
         """The channel's own list."""
         return live_list(self._loop.channels, self._name)
+
+    def learn(self) -> None:
+        """Set the run's limits by what the graph's nodes have been seen to send, and to which models."""
+        scope, models = self.scope, self.scope.engine.shared.models
+        nodes = models.seen_in(self._loop.node_specs.values())
+        window = models.window_of(nodes, with_profiles=not scope.settings.states_window_for(scope.config))
+        if self._loop.is_deep_agent and (known := min(filter(None, [window, self._own_limits.window]), default=0)):
+            window = int(_DEEP_AGENTS_SHARE * known)
+        overhead = max((node.overhead for node in nodes), default=0) if scope.settings.policy.counter.local else 0
+        scope.limits = self._own_limits.within(window, overhead)
 
     def _use(self, view: View, rewrites_state: bool = False) -> None:
         """Make `view` the run's. With `rewrites_state`, the channel gets its `items` if they are other messages."""
@@ -147,6 +177,7 @@ class Run:
         if not self.is_joined or (self._step and self._step[0] == loop.step):
             return False
         self._step = loop.step, loop.checkpoint_id
+        self.learn()
         return self.channel not in ("", PREVIOUS)  # an entrypoint is one step, and is compacted when it ends
 
     def _look(self, is_at_end: bool = False) -> _Look:
@@ -171,7 +202,9 @@ class Run:
     def _act_on(self, look: _Look) -> float:
         """Use what was found. Returns the load at which to compact if `_shorten` has work to do, and 0 if not."""
         view, gauge = look
-        self._tasks, self.reordered = {}, NO_FOLD
+        if any(task.node.name == self._handover.refused_node for task in self._tasks.values()):
+            self._handover = Handover(self._handover.model_nodes)  # it has succeeded
+        self._tasks, self.reordered, self._trial = {}, NO_FOLD, None
         with self.scope.logging_faults("met a bug in compacting_saver, and was not compacted at this step"):
             if view is None:
                 return 0
@@ -181,20 +214,42 @@ class Run:
             if gauge is None:
                 return 0
             at_load = self._pace.load_to_begin_at(gauge.load, view.job.seconds) if self._pace else 1.0
-            return at_load if is_due(view, gauge, at_load) or self.scope.settings.auto_recall else 0
+            return (
+                at_load if is_due(view, gauge, at_load) or self.scope.settings.auto_recall or self._is_on_trial else 0
+            )
         return 0
 
     def _shorten(self, at_load: float) -> None:
-        loop = self._loop
         with self.scope.harmless():
-            # What no model has answered stays as it is, since a node may yet redact it, until the window has no room.
-            is_forced = Gauge.of(self.view).fills_window and not loop.may_redact
-            unanswered = 0 if is_forced else self._input.unanswered(self.view.items, loop.calls_model)
-            self._keep(shortened(self.view, Occasion("trigger", True, unanswered), may_go_on=True, at_load=at_load))
+            occasion = Occasion(running=True, unanswered=self._unanswered())
+            self._keep(shortened(self.view, occasion, may_go_on=True, at_load=at_load))
+            if self._is_on_trial:
+                self._trial = self.shorter_view(self.view, Overflow(size_of_request(self.view), is_last_try=False))
         if self.scope.settings.auto_recall:
             with self.scope.logging_faults("was sent no recalled passages"):
                 view = self.view
                 self.recalled = self._recaller.fold_of(view.items, view.fold, view.short, view.archive)
+
+    def _unanswered(self) -> int:
+        """How many of the last messages have to stay whole at this step. Its nodes may be about to redact them."""
+        nodes, names = [node for _, node in self._loop.nodes()], self._model_nodes()
+        is_for_model = any(node.is_langchains_model or node.name in names for node in nodes)
+        # While no node is known to call a model, any may. deepagents saves a huge input to a file before it does.
+        may_be_for_model = is_for_model or not (names or any(node.is_known_to_pass_on for node in nodes))
+        if may_be_for_model and Gauge.of(self.view).fills_window and not self._loop.is_deep_agent:
+            return 0
+        return self._input.unanswered(self.view.items, may_cut_results=is_for_model)
+
+    def _model_nodes(self) -> list[str]:
+        specs, models = self._loop.node_specs, self.scope.engine.shared.models
+        seen = [name for name, spec in specs.items() if models.habits_of(spec).calls_model]
+        return sorted({*seen, *self._handover.model_nodes})
+
+    @property
+    def _is_on_trial(self) -> bool:
+        """Whether this step's node was refused in the last two runs. A shorter list may be what it needs."""
+        handover = self._handover
+        return handover.refusals >= 2 and any(node.name == handover.refused_node for _, node in self._loop.nodes())
 
     def _keep(self, view: View) -> None:
         """Store the compactions that `view` has taken, use it, and tell the root graph's custom stream."""
@@ -208,12 +263,19 @@ class Run:
                 root._loop.announce(as_event(report), self._loop)
 
     def _start_tasks(self) -> None:
-        key = self.scope.engine.key
         with self.scope.logging_faults("met a bug in compacting_saver, so its nodes got the whole list"):
-            for task_id, node in self._loop.nodes() if self.is_joined and self.channel else ():
+            for task_id, node in self._loop.nodes() if self.is_joined else ():
                 if task_id not in self._tasks and (task := Task(self, node)) is self._tasks.setdefault(task_id, task):
-                    hooks = Hooks(task.read, task.write, partial(self._finish, task), partial(self._afinish, task))
-                    node.intercept(hooks, {key: self, f"{key}.task": task})
+                    self._start(task, node)
+
+    def _start(self, task: Task, node: Node) -> None:
+        key = self.scope.engine.key
+        task.trial = self._trial if node.name == self._handover.refused_node else None
+        if self.view.fold.before and node.has_unknown_reader:
+            warn_of_unjoined(self.scope)
+        node.watch(CallWatcher(key, task.on_call))
+        hooks = Hooks(task.read, task.write, partial(self._finish, task), partial(self._afinish, task))
+        node.intercept(hooks, {key: self, f"{key}.task": task})
 
     # While the tasks run.
 
@@ -236,6 +298,24 @@ class Run:
             self._use(self.view.following(self.live).unfolded_for(written), rewrites_state=True)
             for task in list(self._tasks.values()):
                 task.rewrite()
+
+    def shorter_view(self, view: View, overflow: Overflow) -> View | None:
+        """The view for a task whose request was refused. The run keeps it at once if size is certainly why."""
+        if not overflow.is_certain and overflow.tokens < 2 * LOWEST_TO_LEARN_FROM:
+            return None
+        with self._changing:
+            occasion = Occasion("overflow", running=True, overflow=overflow)
+            shorter = shortened(view, occasion, may_go_on=self.scope.settings.background)
+            if size_of_request(shorter) >= size_of_request(view):
+                return None
+            if overflow.is_certain:
+                self._keep(shorter)
+            return self.view if overflow.is_certain else shorter
+
+    def keep_trial(self, view: View) -> None:
+        with self._changing:
+            if are_identical(view.items, self.view.items):
+                self._keep(view)
 
     def short_list_for_state(self) -> list[Item] | None:
         """For `saver.node()`: compact now if that is due. None if the state has the short list already."""
@@ -262,6 +342,7 @@ class Run:
 
     def _may_wrap_up(self, error: BaseException | None) -> bool:
         """A run that is cancelled, or whose stream is dropped, waits for nothing. Its checkpoints are short already."""
+        self.learn()
         return self.is_joined and (error is None or isinstance(error, Exception))
 
     @property
@@ -283,7 +364,9 @@ class Run:
             if not view.items:
                 warn_of_channel(scope, self._loop.values)
             has_more_to_store = self._is_unsaved or settings.full_state or is_delta(self._loop.specs.get(self.channel))
-            is_usual_end = not (error or self._parent) and settings.time_travel
+            if gauge and gauge.load > BOUND and self._step is None and self._loop.step > self._first_step + 2:
+                warn_of_unjoined(scope)  # it took steps, and never called us
+            is_usual_end = self._loop.is_finished and not (error or self._parent) and settings.time_travel
             return not is_usual_end or has_more_to_store or gauge is None or is_due(view, gauge)
         return False
 
@@ -297,16 +380,21 @@ class Run:
         scope, view, parent = self.scope, self.view, self._parent
         is_finished = self._loop.is_finished or isinstance(error, ParentCommand)
         with scope.harmless():
-            if is_finished and self._caller:
+            failed = next((task for task in self._tasks.values() if task.overflow), None) if error else None
+            overflow = failed.overflow if failed and not isinstance(error, GraphBubbleUp) else None
+            if self._caller and is_finished:
                 self._hand_back(self._caller)
+            elif self._caller and parent:
+                self._caller.subgraph_failed(overflow if view.origin == parent.view.origin else None)
             if is_finished and is_per_call(scope.namespace):
                 return  # nothing will load its list again
-            self._write_notes()
+            self._write_notes(None if is_finished else self._next_handover(failed))
             # A subgraph that goes on from a copy of its parent's list takes the parent's summary at its next call.
             if view.items and not (is_finished and parent and view.is_copy_of(parent.view.short)):
-                compact_after_stop(view, self._occasion(error, is_finished), self._is_unsaved, self._stopped())
-            first_step = self._loaded.saved.metadata.get("step", 0) if self._loaded else 0
-            prune_as_it_goes(view, self._first_summary and self._first_summary.name, range(first_step, self._loop.step))
+                compact_after_stop(view, self._occasion(overflow, is_finished), self._is_unsaved, self._stopped())
+            prune_as_it_goes(
+                view, self._first_summary and self._first_summary.name, range(max(0, self._first_step), self._loop.step)
+            )
 
     def _hand_back(self, caller: Task) -> None:
         """Tell the task that called this subgraph how its list was shortened here."""
@@ -317,15 +405,25 @@ class Run:
             if in_state and in_state.name != (theirs and theirs.name):  # it was resumed, or has `saver.node()`
                 folds.insert(0, unfolding(view.items, view.archive, like=given))
             known = known_in_archive(view.short, view.archive, self.scope.settings.policy.prefix, like=given)
+            caller.scope.last_call = self.scope.last_call or caller.scope.last_call
         caller.subgraph_ended(folds, known)
 
-    def _write_notes(self) -> None:
+    def _next_handover(self, failed: Task | None) -> Handover:
+        """After two refusals in a row, a node gets a shorter list on trial. If that fails too, count anew."""
+        if not (failed and failed.overflow) or failed.overflow.is_certain or failed.trial:
+            return Handover(self._model_nodes())
+        earlier = self._handover.refusals if self._handover.refused_node == failed.node.name else 0
+        return Handover(self._model_nodes(), failed.node.name, earlier + 1)
+
+    def _write_notes(self, handover: Handover | None) -> None:
         """Store what a reader of the last checkpoint cannot work out without this run."""
         scope, view, records = self.scope, self.view, []
         if scope.settings.full_state and view.fold.before:
             records.append(outline_record(self.channel, self._outline()))
         if is_delta(self._loop.specs.get(self.channel)) and not self._is_unsaved:
             records.append(check_record(self.channel, check_of(view.stored)))
+        if handover and (any(handover) or any(self._handover)) and self.channel:
+            records.append(handover_record(self.channel, handover))
         for record in records if self.saves.last_id and not scope.thread.is_deleted else ():
             overhead = view.overhead if "outline" in record else 0
             scope.store.write(*as_write(scope.at(self.saves.last_id), record, overhead))
@@ -342,20 +440,13 @@ class Run:
         own = view if not self._loaded or saves.last_id != self._loaded_id else None
         return Stopped(saves.last_id, own, saves.last_sends, Loaded(summary and summary.item, outline))
 
-    def _occasion(self, error: BaseException | None, is_finished: bool) -> Occasion:
-        view = self.view
-        if error and not isinstance(error, GraphBubbleUp):
-            view.meter.follow(view.short)
-            tokens = max(view.meter.tokens, self._failed_tokens)
-            failed_before = bool(self._loaded and any(w[1] == ERROR for w in self._loaded.saved.pending_writes or ()))
-            if self._parent:
-                self._parent._failed_tokens = tokens
-            if occasion := after_failure(self.scope, error, tokens, failed_before):
-                return occasion
+    def _occasion(self, overflow: Overflow | None, is_finished: bool) -> Occasion:
+        if overflow and overflow.is_certain:
+            return Occasion("overflow", overflow=overflow)
         if is_finished:
             return Occasion()
-        self._input.follow(view.items, is_coming=False)
-        return Occasion(unanswered=self._input.unanswered(view.items, may_cut_results=True))
+        self._input.follow(self.view.items, is_coming=False)
+        return Occasion(unanswered=self._input.unanswered(self.view.items, may_cut_results=False))
 
     def _leave(self) -> None:
         thread, self.is_joined, self._tasks = self.scope.thread, False, {}

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from ..adapter.store import running_loop
 from ..archive.folds import can_take_effect, in_effect
 from ..archive.known import Shortening, ToSave
-from ..plan.goal import LOWEST_TO_LEARN_FROM, Goal, Overflow
+from ..plan.goal import Goal, Overflow
 from ..plan.limits import BOUND, WINDOW_SHARE, Size, Trigger, fills_window
 from ..plan.messages import leading_systems, role_of
 from ..plan.refusals import refusal_in
 from ..recall.auto import room_for_passages, turn_under_way
 from ..reports import Compaction, as_dict
-from .engine import Scope
 from .planning import Planning, known_shortening
 from .view import View
 
@@ -52,13 +51,13 @@ class Gauge(NamedTuple):
         limits, meter, summary = view.scope.limits, view.meter, view.summary
         trigger, recalls = limits.trigger, bool(summary and view.scope.settings.auto_recall)
         # A limit that was learned under another window says nothing of this one.
-        ceiling = summary.name.ceiling if summary and summary.name.window == (limits.window or 0) else 0
+        ceiling = summary.name.ceiling if summary and summary.name.window == (limits.stated_window or 0) else 0
         if not (limits.counts_tokens or (ceiling and trigger.clauses)):
             return cls(Size(len(view.short)), trigger, recalls, ceiling)
         meter.follow(view.short)
         if ceiling and _largest_answered(view) > ceiling / WINDOW_SHARE:
             ceiling = 0
-        overhead = max(meter.overhead, room_for_passages(limits) if recalls else 0)
+        overhead = max(meter.overhead, limits.overhead, room_for_passages(limits) if recalls else 0)
         size = Size(len(view.short), meter.listed + overhead)
         trigger = limits.trigger_beside(overhead, sum(meter.sizes[: leading_systems(view.short)]))
         if ceiling:
@@ -107,21 +106,15 @@ def is_due(view: View, gauge: Gauge, at_load: float = 1.0) -> bool:
     return bool(has_draft and not view.job.failures)
 
 
-def after_failure(scope: Scope, error: BaseException, tokens: int, failed_before: bool) -> Occasion | None:
-    """None unless the model refused a request of these `tokens` for its size.
+def size_of_request(view: View) -> int:
+    """The tokens of a request that holds the view's short list."""
+    return max(view.overhead, view.scope.limits.overhead) + view.meter.listed
 
-    A refusal in words that we do not know is taken for one on trial, and for good if it recurs at that size.
-    """
-    refusal, state = refusal_in(error), scope.state
-    if refusal is None:
-        return None
-    if refusal.kind == "size":
-        return Occasion("overflow", overflow=Overflow(tokens, refusal.room, True))
-    recurs = 0.7 * state.suspected_size <= tokens <= 1.4 * state.suspected_size and not failed_before
-    if tokens < 2 * LOWEST_TO_LEARN_FROM or not (refusal.kind == "request" or failed_before or recurs):
-        return None
-    state.suspected_size = tokens
-    return Occasion("overflow", overflow=Overflow(tokens, None, recurs))
+
+def overflow_in(error: BaseException, view: View) -> Overflow | None:
+    """For an error that no callback has told us of, such as that of a provider's own SDK."""
+    refusal = refusal_in(error)
+    return refusal and Overflow(size_of_request(view), refusal.room, True, not refusal.in_bytes)
 
 
 def planning_for(view: View, occasion: Occasion, gauge: Gauge, at_load: float = 1.0) -> Planning | None:
@@ -132,8 +125,8 @@ def planning_for(view: View, occasion: Occasion, gauge: Gauge, at_load: float = 
             return None
         reason = "catch-up"
     goal = Goal(reason, gauge.trigger, limits.keep, limits.window, occasion.running, occasion.unanswered, gauge.ceiling)
-    goal = replace(goal, stated_window=limits.window or 0)
-    overhead = max(gauge.overhead, view.overhead)
+    goal = replace(goal, stated_window=limits.stated_window or 0, room_for_results=limits.room_for_results)
+    overhead = max(gauge.overhead, view.overhead, limits.overhead)
     goal = goal.after_overflow(occasion.overflow) if occasion.overflow else goal
     return Planning(view, goal, list(view.meter.sizes), overhead)
 
@@ -143,10 +136,11 @@ def shortened(view: View, occasion: Occasion, may_go_on: bool, at_load: float = 
 
     With `may_go_on`, a view that is not at the bound yet is returned as it is, and a worker plans meanwhile.
     """
+    is_trial = bool(occasion.overflow and not occasion.overflow.is_certain)
     for _ in range(ATTEMPTS):
         gauge = Gauge.of(view)
         planning = planning_for(view, occasion, gauge, at_load)
-        shortening = planning and _next_shortening(planning, gauge, may_go_on)
+        shortening = planning and _next_shortening(planning, gauge, may_go_on, is_trial)
         if not (shortening and shortening.fold.is_worth_taking):
             break
         report = shortening.to_save.report
@@ -156,7 +150,7 @@ def shortened(view: View, occasion: Occasion, may_go_on: bool, at_load: float = 
     return view
 
 
-def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool) -> Shortening | None:
+def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool, is_trial: bool) -> Shortening | None:
     view, goal = planning.view, planning.goal
     settings, job, can_take = view.scope.settings, view.job, can_take_effect(view.short)
     known = known_shortening(view)
@@ -168,8 +162,9 @@ def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool) -> Short
         return None
     if known or not can_take:
         return known if can_take else None
-    # A sync subgraph in an async node blocks the event loop, so it cannot wait for a job that needs that loop.
-    if (may_go_on and settings.background) or job.needs(running_loop()):
+    # A list on trial may be dropped, so no model is paid for it. And a sync subgraph in an async node blocks the event
+    # loop, so it cannot wait for a job that needs that loop.
+    if (may_go_on and settings.background) or is_trial or job.needs(running_loop()):
         is_outrun = settings.summarizer and not goal.forced
         return replace(planning, goal=replace(goal, reason="outrun") if is_outrun else goal).draft()
     with job.planning():

@@ -7,20 +7,33 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from langchain_core.messages import RemoveMessage
+from langgraph.errors import GraphBubbleUp
 
+from ..adapter.calls import ModelCall
 from ..adapter.channels import map_lists, without_stale_event, written_to
 from ..adapter.names import TASKS
 from ..adapter.tasks import Node, handed_to_parent
 from ..archive.known import KnownFold
 from ..plan.fold import NO_FOLD, Fold
-from ..plan.messages import Item, are_identical, begins_with, id_of, ids_of, is_message
+from ..plan.goal import Overflow
+from ..plan.messages import Item, are_identical, begins_with, id_of, ids_of, is_message, role_of
 from ..plan.standins import name_of
 from .engine import Scope
+from .models import Calls, share_sent
 from .saves import fold_of_payload
+from .shorten import overflow_in, size_of_request
 from .view import View
 
 T = TypeVar("T")
 Writes = Sequence[tuple[str, Any]]
+
+_MOST_RETRIES, _MOST_TRIALS = 4, 2
+_TOO_LONG = "Thread %r: node %r sent a model more than 1.25 times the trigger, from outside the short list. %s"
+_CURE = (
+    "If that is another list of messages in the state, wrap the saver in a second CompactingSaver with its channel=. "
+    "Anything else, such as a nested list or a graph with checkpointer=False, the node has to shorten itself."
+)
+_CURE_FOR_OPTING_OUT = 'It has metadata={"compaction": False}; take that out, or shorten the list in the node.'
 
 
 class Host(Protocol):
@@ -38,6 +51,12 @@ class Host(Protocol):
     def written_by_task(self, written: list[Item]) -> None: ...
 
     def unfold_for(self, written: list[Item]) -> None: ...
+
+    def learn(self) -> None: ...
+
+    def shorter_view(self, view: View, overflow: Overflow) -> View | None: ...
+
+    def keep_trial(self, view: View) -> None: ...
 
 
 def _harmless(method: Callable[["Task", T], T]) -> Callable[["Task", T], T]:
@@ -66,15 +85,20 @@ class Task:
         """The writes that remove an archived message, by the `id` of what went to the router in their place."""
         self._known: list[KnownFold] = []
         self._verbatim: list[Item] | None = None
+        self.habits = run.scope.engine.shared.models.habits_of(node.spec)
+        self._calls = Calls(self.habits, node.namespace, node.lists)
+        self.trial: View | None = None
+        """A shorter view that only this task gets. The run keeps it if the task succeeds."""
+        self.overflow: Overflow | None = None
+        """Why the task has failed, if a shorter list may cure that."""
+        self._has_failed_subgraph = False
+        self._retries = 0
 
     # Reading.
 
     @_harmless
     def read(self, state: Any) -> Any:
         """`state` with the short list in it. A `Send` may have the list under any key."""
-        run = self._run
-        if not (run.view.fold.before or run.recalled.before or run.reordered.before or self.node.blocks_user_input):
-            return state
         short = map_lists(state, None if self.node.was_sent else self._name, self._shown)
         return state if short is state else without_stale_event(short, self._name)
 
@@ -83,13 +107,21 @@ class Task:
         items = run.reordered.view(given) or given
         if not self.node.opts_out:
             # A subgraph recalls for itself, so that no passage gets into its state.
-            for fold in (run.view.fold, NO_FOLD if self.node.has_subgraph else run.recalled):
-                items = self._folded(items, fold)
+            recalled = NO_FOLD if self.node.has_subgraph or self.trial else run.recalled
+            items = self._folded(self._folded(items, (self.trial or run.view).fold), recalled)
+            self._note_given(items)
         if self.node.blocks_user_input:  # and would take what a tool said, quoted in our summary, for the user's words
             return [item for item in items if not name_of(item)]
         if items is not given and (given is run.live or given is run.reordered.before):
             self._lent.append((items, list(items)))
         return items
+
+    def _note_given(self, items: list[Item]) -> None:
+        """A `Send` may hold lists of other messages too, which no model's window is a limit for."""
+        is_ours = not self.node.was_sent or share_sent(items[-8:], self._run.view.short) > 0
+        if is_ours and len(items) >= len(self._calls.given):
+            self._calls.given = items
+            self.node.lists.append(items)
 
     def _folded(self, items: list[Item], fold: Fold) -> list[Item]:
         if (short := fold.view(items)) is None:
@@ -104,8 +136,6 @@ class Task:
     def write(self, writes: Writes) -> Writes:
         """The writes as they would have been on the bare saver. The task's router reads them next."""
         self._repeat_changes_in_place()
-        if not (self._folds or self._run.view.summary or self._run.view.fold.before):
-            return writes
         return [(to, self._written_value(to, value)) for to, value in writes]
 
     def _written_value(self, to: str, value: Any) -> Any:
@@ -116,8 +146,16 @@ class Task:
             return value
         written = written_to(self._name, value)
         self._written += written
+        if not (self.habits.calls_model or self.node.has_subgraph) and self._has_new_reply(written):
+            self.habits.calls_model = True  # through a provider's own SDK, which tells no callback
         self._run.written_by_task(written)
         return self._without_old_removals(value, written)
+
+    def _has_new_reply(self, written: list[Item]) -> bool:
+        last = written[-1] if written else None
+        if not (last and is_message(last) and role_of(last) == "assistant") or isinstance(last, RemoveMessage):
+            return False
+        return not any(last is item or (id_of(last) and id_of(last) == id_of(item)) for item in self._run.live)
 
     def _undone_value(self, value: Any) -> Any:
         if is_message(value) and id_of(value):  # one message by itself
@@ -126,7 +164,7 @@ class Task:
         return map_lists(value, self._name, self._undone)
 
     def _undone(self, written: list[Item]) -> list[Item]:
-        if written is self._verbatim:
+        if written is self._verbatim or not (self._folds or self._run.view.fold.before):
             return written
         current = self._run.view.fold  # another, if the state has been given its originals since the task began
         for fold in [*reversed(self._folds), *([] if current in self._folds else [current])]:
@@ -158,18 +196,59 @@ class Task:
         """Let the task write this very list with its stand-ins as they are."""
         self._verbatim = short
 
+    # Model calls.
+
+    def on_call(self, call: ModelCall) -> None:
+        scope = self.scope
+        with scope.logging_faults("met a bug in compacting_saver while it watched a model call"):
+            self._calls.note(call)
+            scope.last_call = self._calls.answered or scope.last_call
+            if self._calls.is_over_bound(call, scope.limits.trigger):
+                cure = _CURE_FOR_OPTING_OUT if self.node.opts_out else _CURE
+                scope.reporter.warn_once(f"sent {self.node.name}", _TOO_LONG, scope.thread.id, self.node.name, cure)
+
+    def _overflow_in(self, error: Exception) -> Overflow | None:
+        view = self.trial or self._run.view
+        if not self._calls.given:
+            return None
+        if call := self._calls.failed_with(error):
+            overflow = self._calls.overflow(call, error, size_of_request(view))
+            if overflow and overflow.window:
+                self.scope.engine.shared.models.refused(call, overflow.window)
+            return overflow
+        return self.overflow if self._has_failed_subgraph else overflow_in(error, view)
+
+    def _after_error(self, error: Exception) -> None:
+        """Run the node again with a shorter list, if the model may have refused this one for its size."""
+        self.overflow = overflow = self._overflow_in(error)
+        self._run.learn()
+        most = _MOST_RETRIES if overflow and overflow.is_certain else _MOST_TRIALS
+        if overflow and self.node.may_run_again and self._retries < most:
+            gentle = overflow._replace(is_last_try=self._retries > 0)
+            if shorter := self._run.shorter_view(self.trial or self._run.view, gentle):
+                self.trial, self._retries = shorter if shorter.taken else None, self._retries + 1
+                self._folds, self._lent, self._calls.given = [], [], []
+                self.node.lists.clear()
+                self.node.run_again(self.read)
+
     # When the node has returned, or raised `error`.
 
     def has_work_left(self, error: Exception | None) -> bool:
         """Whether `finish` has anything to do. This only reads."""
+        if self.trial or (error and not isinstance(error, GraphBubbleUp)):
+            return True
         with self.scope.harmless():
             view = self._run.view
             return bool(self._withheld) or view.unfolded_for(self._all_written(error)) is not view
         return False
 
     def finish(self, error: Exception | None) -> None:
-        """Give the state the originals of any archived messages that the task has written or removed."""
         with self.scope.harmless():
+            if error and not isinstance(error, GraphBubbleUp):
+                self._after_error(error)
+                return
+            if self.trial:
+                self._run.keep_trial(self.trial)
             self._run.unfold_for(self._all_written(error))
 
     def _all_written(self, error: Exception | None) -> list[Item]:
@@ -187,6 +266,10 @@ class Task:
         """A subgraph shortened its copy with `folds`, and what it hands back may have their stand-ins."""
         self._folds += [fold for fold in folds if fold.before]
         self._known += known
+
+    def subgraph_failed(self, overflow: Overflow | None) -> None:
+        """`overflow` is given if the subgraph's list is a copy of this graph's, and was too long."""
+        self._has_failed_subgraph, self.overflow = True, overflow
 
     def update(self, view: View) -> View:
         """The view with any edit that the task made to the summary, and with the summaries of its subgraphs."""

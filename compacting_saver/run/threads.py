@@ -132,8 +132,6 @@ class Namespace:
     """The graph's own, once a graph has loaded the thread."""
     stored_versions: dict[str, Any] = field(default_factory=dict)
     """The channels' versions in the checkpoint that was last read from the store, or written to it."""
-    suspected_size: int = 0
-    """Of the last request that the model refused without saying that it was too large."""
     opted_out: Collection[str] = ()
     """The nodes that get the state's own list."""
 

@@ -15,7 +15,7 @@ from ..plan.standins import name_of
 from .between import Stopped, compact_after_stop
 from .engine import Scope
 from .requests import prune_as_it_goes
-from .shorten import Gauge, Occasion, after_failure
+from .shorten import Gauge, Occasion, overflow_in
 from .threads import Loaded
 from .view import View
 
@@ -78,10 +78,8 @@ def _at_rest(
     elif is_run and all(map(operator.is_, loaded.unfolded, items)):
         state.resends = 0
     view = view.up_to_date().with_outline(loaded.outline)
-    occasion = Occasion()
-    if error:
-        view.meter.follow(view.short)
-        occasion = after_failure(scope, error, view.meter.tokens, failed_before=False) or occasion
+    overflow = overflow_in(error, view) if error else None
+    occasion = Occasion("overflow", overflow=overflow) if overflow else Occasion()
     is_unsaved = is_unsaved or bool(view.fold.before) or not are_identical(view.items, items)
     compact_after_stop(view, occasion, is_unsaved, Stopped(stopped_at, loaded=loaded))
     prune_as_it_goes(view, name_of(loaded.summary) if loaded.summary else None, None)
@@ -91,13 +89,16 @@ def _at_rest(
 
 
 def _warn_if_outgrown(scope: Scope, items: list[Item]) -> None:
-    view = View.empty(scope).following(items)
-    if not scope.state.has_node and Gauge.of(view).load > BOUND:
-        message = (
-            "Thread %r is only compacted between runs, which is no longer enough: the saver could not join the run, as "
-            "this LangGraph release is unknown or get_tuple was called from another thread. To compact inside it, %s."
-        )
-        scope.reporter.warn_once("unjoined", message, scope.thread.id, _CURE)
+    if not scope.state.has_node and Gauge.of(View.empty(scope).following(items)).load > BOUND:
+        warn_of_unjoined(scope)
+
+
+def warn_of_unjoined(scope: Scope) -> None:
+    message = (
+        "Thread %r is only compacted between runs, which is no longer enough: the saver could not join the run, as "
+        "this LangGraph release is unknown or get_tuple was called from another thread. To compact inside it, %s."
+    )
+    scope.reporter.warn_once("unjoined", message, scope.thread.id, _CURE)
 
 
 def warn_of_channel(scope: Scope, values: Mapping[str, Any]) -> None:

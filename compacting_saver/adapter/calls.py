@@ -1,0 +1,87 @@
+"""Watches the chat models that a task calls, through LangChain's callbacks."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+from langchain_core.outputs import LLMResult
+
+_GENERATING = ("generate", "agenerate", "stream", "astream")
+
+
+@dataclass(eq=False)
+class ModelCall:
+    """One request, as the model got it, and what came of it."""
+
+    messages: list[BaseMessage]
+    model: BaseChatModel | None
+    name: str | None
+    """The provider's name for the model."""
+    options: dict[str, Any] | None
+    """What was bound to the model or passed with the request, such as the tools. None if that could not be seen."""
+    namespace: str
+    """Of the task that made the call, which may be inside a graph that has no checkpointer."""
+    reply: BaseMessage | None = None
+    error: BaseException | None = None
+
+    @property
+    def model_key(self) -> object:
+        """Equal for two calls of the same model. Two servers may offer one name with different windows."""
+        server = [getattr(self.model, field, None) for field in ("openai_api_base", "base_url")]
+        return (type(self.model), self.name, str(server)) if self.name else id(self.model)
+
+
+def window_of(model: BaseChatModel | None) -> int | None:
+    """The tokens that a request may have, if the model says."""
+    profile = getattr(model, "profile", None)
+    stated = profile.get("max_input_tokens") if isinstance(profile, Mapping) else None
+    # Ollama cuts a longer prompt to `num_ctx` without a word, whatever the model could take.
+    window = getattr(model, "num_ctx", None) or stated
+    return window if isinstance(window, int) else None
+
+
+class CallWatcher(BaseCallbackHandler):
+    """Tells `on_call` of each call once it has ended, except the side calls that LangChain marks with `lc_source`."""
+
+    run_inline = True  # so that the model is still on the stack
+    ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self, owner: str, on_call: Callable[[ModelCall], None]) -> None:
+        self.owner, self._on_call = owner, on_call
+        self._under_way: dict[UUID, ModelCall] = {}
+
+    def on_chat_model_start(
+        self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, metadata: Any = None, **_: Any
+    ) -> None:
+        metadata = metadata or {}
+        if "lc_source" not in metadata:
+            model, options = _calling_model()
+            name, namespace = metadata.get("ls_model_name"), metadata.get("langgraph_checkpoint_ns", "")
+            self._under_way[run_id] = ModelCall(messages[0], model, name, options, namespace)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        if call := self._under_way.pop(run_id, None):
+            call.reply = next((getattr(g, "message", None) for each in response.generations for g in each), None)
+            self._on_call(call)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        if call := self._under_way.pop(run_id, None):
+            call.error = error
+            self._on_call(call)
+
+
+def _calling_model() -> tuple[BaseChatModel | None, dict[str, Any] | None]:
+    """A callback is not given the model, nor its options in a form that it takes back, so look up the stack."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        if frame.f_code.co_name in _GENERATING and isinstance(model := frame.f_locals.get("self"), BaseChatModel):
+            options, stop = frame.f_locals.get("kwargs"), frame.f_locals.get("stop")
+            return model, options | ({"stop": stop} if stop else {}) if isinstance(options, dict) else None
+        frame = frame.f_back
+    return None, None

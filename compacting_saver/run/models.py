@@ -1,0 +1,145 @@
+"""What the model calls of a graph's tasks show: which nodes call a model, its window, and whose error an error is."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cachetools import LRUCache
+
+from ..adapter.calls import ModelCall, window_of
+from ..plan.content import text_of, unsaid
+from ..plan.goal import Overflow
+from ..plan.limits import BOUND, Size, Trigger
+from ..plan.messages import Item, content_of, id_of, ids_of, leading_systems, role_of, to_json
+from ..plan.refusals import causes_of, refusal_by_words
+from ..plan.tokens import TokenCounter, estimate
+
+_SAMPLES = 8
+_MOST_OF_THE_LIST = 0.7
+_SOME_OF_THE_LIST = 0.3
+_FEWEST_TOKENS = 256
+"""A smaller trigger may be in the units of the user's own counter, which cannot be compared with an estimate."""
+
+
+@dataclass
+class Habits:
+    """What one node has been seen to do."""
+
+    calls_model: bool = False
+    """It has sent the list to a model, or written an assistant's message."""
+    model_key: object = None
+    """Of the model that it last sent the list to."""
+    window: int | None = None
+    """As that model states it."""
+    overhead: int = 0
+    """The system prompt and the tools beside the list, where the replies do not report their usage."""
+    shortest_prompt: int | None = None
+    """The characters of its shortest system prompt. Only what that has grown by counts as a list of its own."""
+
+
+class Models:
+    """What one saver has learned. It is kept by node and by model, since several graphs may share the saver."""
+
+    def __init__(self) -> None:
+        self._habits: weakref.WeakKeyDictionary[Any, Habits] = weakref.WeakKeyDictionary()
+        self._refused: LRUCache[object, tuple[int, object]] = LRUCache(256)
+        """By model, the window that a refusal has shown. The model is held too, as its `id` may be the key."""
+        self._lock = threading.Lock()
+
+    def habits_of(self, spec: Any) -> Habits:
+        """`spec` is the graph's description of a node, which lives as long as the graph."""
+        return Habits() if spec is None else self._habits.get(spec) or self._habits.setdefault(spec, Habits())
+
+    def seen_in(self, specs: Iterable[Any]) -> list[Habits]:
+        """The habits of those of these nodes that have sent the list to a model."""
+        return [habits for spec in specs if (habits := self._habits.get(spec)) and habits.model_key]
+
+    def window_of(self, nodes: Sequence[Habits], with_profiles: bool) -> int | None:
+        """The smallest window among the models of these nodes: as refusals have shown it, or as profiles state it."""
+        with self._lock:
+            refused = [self._refused.get(habits.model_key, (0,))[0] for habits in nodes]
+        stated = [habits.window for habits in nodes if with_profiles]
+        return min(filter(None, [*refused, *stated]), default=None)
+
+    def refused(self, call: ModelCall, window: int) -> None:
+        with self._lock:
+            self._refused[call.model_key] = window, call.model
+
+
+class Calls:
+    """The model calls of one task."""
+
+    def __init__(self, habits: Habits, namespace: str, lists: list[list[Item]]) -> None:
+        """`lists` will hold what each of our savers has given the task, since one may be wrapped in another."""
+        self._habits, self._namespace, self._lists = habits, namespace, lists
+        self.given: list[Item] = []
+        """The list that this saver gave the task."""
+        self.answered: ModelCall | None = None
+        """The last call that held the list, and got a reply."""
+        self._failed: list[ModelCall] = []
+
+    def note(self, call: ModelCall) -> None:
+        if call.error:
+            self._failed.append(call)
+        if not (self.given and share_sent(self.given, call.messages) >= _MOST_OF_THE_LIST):
+            return
+        # In a graph that the task calls, some other node may see the list before the model does.
+        habits = self._habits
+        habits.calls_model = habits.calls_model or call.namespace == self._namespace
+        habits.model_key, habits.window = call.model_key, window_of(call.model)
+        has_usage = getattr(call.reply, "usage_metadata", None)
+        habits.overhead = 0 if has_usage else self._overhead(call)
+        self.answered = self.answered if call.error else call
+
+    def _overhead(self, call: ModelCall) -> int:
+        prompt = call.messages[: leading_systems(call.messages) - leading_systems(self.given)]
+        tools = (call.options or {}).get("tools")
+        return sum(estimate(text_of(message)) for message in prompt) + (estimate(to_json(tools)) if tools else 0)
+
+    def is_over_bound(self, call: ModelCall, trigger: Trigger) -> bool:
+        """Whether what a request holds beside the lists that we keep short is over the bound by itself."""
+        lead, habits = leading_systems(call.messages), self._habits
+        prompt = _characters(call.messages[:lead])
+        habits.shortest_prompt = min(prompt, prompt if habits.shortest_prompt is None else habits.shortest_prompt)
+        if trigger.load(Size(len(call.messages), _characters(call.messages))) <= BOUND:
+            return False  # a token has at least a character
+        ours = [m for each in self._lists if share_sent(each, call.messages) >= _MOST_OF_THE_LIST for m in each]
+        ours, others = [m for m in ours if role_of(m) != "system"], call.messages[lead:]
+        growth = prompt - habits.shortest_prompt
+        size = Size(len(others) - len(ours), growth + _characters(others) - _characters(ours))
+        if trigger.load(size) > BOUND:
+            count = TokenCounter().message
+            tokens = growth // 4 + sum(map(count, others)) - sum(map(count, ours))
+            size = Size(size.messages, tokens if trigger.tightest.tokens >= _FEWEST_TOKENS else 0)
+        return trigger.load(size) > BOUND
+
+    def failed_with(self, error: BaseException) -> ModelCall | None:
+        """The call that raised this error, or one of its causes."""
+        causes = causes_of(error)
+        return next((call for call in reversed(self._failed) if call.error in causes), None)
+
+    def overflow(self, call: ModelCall, error: BaseException, tokens: int) -> Overflow | None:
+        """What it means that a call was refused while the list had these `tokens`. None if the list is not why."""
+        refusal = refusal_by_words(error) if share_sent(self.given, call.messages) >= _SOME_OF_THE_LIST else None
+        if refusal is None:
+            return None
+        # Without media, a request that has too many bytes has too many tokens too.
+        is_about_tokens = refusal.kind == "size" and not (refusal.in_bytes and any(unsaid(m)[1] for m in call.messages))
+        return Overflow(tokens, refusal.room, refusal.kind == "size", is_about_tokens)
+
+
+def share_sent(items: Sequence[Item], request: Sequence[Item]) -> float:
+    """How much of a list a request holds, as messages or written into a prompt, by a sample of its messages."""
+    sample = [*items[:: max(1, len(items) // _SAMPLES)], *items[-1:]]
+    ids = {*ids_of(request)} - {None}
+    missing = [item for item in sample if id_of(item) not in ids]
+    text = "\n".join(map(text_of, request)) if missing else ""
+    openings = (text_of(item).strip().partition("\n")[0][:60] for item in missing)
+    found = len(sample) - len(missing) + sum(bool(opening) and opening in text for opening in openings)
+    return found / max(1, len(sample))
+
+
+def _characters(items: Sequence[Item]) -> int:
+    return sum(len(text) if type(text := content_of(item)) is str else len(text_of(item)) for item in items)
