@@ -82,7 +82,9 @@ class Store(contextlib.ExitStack):
         return sum(self.sql(f"SELECT coalesce(sum({size}), 0) FROM {table}")[0][0] for table, size in sizes.items())
 
     def holds(self, text):
-        """Whether any row of a database has these bytes."""
+        """Whether any row of a database, or anything in memory, has these bytes."""
+        if self.kind == "memory":
+            return text in str(vars(self._memory))
         tables = ["writes"] if self.kind == "sqlite" else ["checkpoint_blobs", "checkpoint_writes"]
         return any(text in str(row) for table in ["checkpoints", *tables] for row in self.sql(f"SELECT * FROM {table}"))
 
