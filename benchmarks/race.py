@@ -9,20 +9,19 @@ import re
 import statistics
 import time
 import tracemalloc
+from functools import cached_property
 
 from langchain_core.messages import convert_to_messages
 
 from compacting_saver import CompactingSaver
-from compacting_saver.plan.tokens import TokenCounter
+from compacting_saver.cli.scores import Bill, InView, Prices, Reuse, size_of
 
-from .billing import Bill
 from .fakes import Script, summarizer
 from .peers import PEERS, VARIANTS, Setup
 from .validity import problems
 
 CONFIG = {"configurable": {"thread_id": "benchmark"}, "recursion_limit": 100_000}
 _order = random.Random(0)
-_size = TokenCounter().message
 
 
 class Runner:
@@ -33,7 +32,7 @@ class Runner:
         self.script, self.summarizer = Script(workload, model_delay), summarizer(summary_delay)
         self.graph = (PEERS | VARIANTS)[name](Setup(store.connect(), self.script, self.summarizer, trigger, keep))
         self.cpu, self.latency, self.prompt_tokens, self.peaks = [], [], [], []
-        self.invalid_prompts, self.last_prompt, self.bill = 0, [], Bill()
+        self.invalid_prompts, self.last_prompt, self.bill = 0, [], Bill(Prices())
 
     def take(self, turn, measured=True):
         given = self.script.begin(turn)
@@ -52,9 +51,17 @@ class Runner:
         self.peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
 
-    def read_prompts(self):
+    @cached_property
+    def in_view(self):
+        return InView(Reuse(self.workload.messages))
+
+    def read_prompts(self, turn):
+        recorded = (message for message in turn.replies if message.type == "ai")
         for prompt, reply in self._calls:
-            self.prompt_tokens.append(self.bill.add(prompt, reply))
+            _score(self.bill, prompt, reply)
+            if original := next(recorded, None):
+                _score(self.in_view, prompt, original)
+            self.prompt_tokens.append(self.bill.tokens)
             self.invalid_prompts += bool(problems(prompt)) or not prompt
             self.last_prompt = prompt
 
@@ -77,7 +84,7 @@ class Runner:
         evicted = [text for text in said[:-1] if text not in live]
         facts = self.workload.facts
         for request, reply in zip(self.summarizer.requests, self.summarizer.replies, strict=True):
-            self.bill.add(request, reply)
+            _score(self.bill, request, reply)
         return {
             "contender": self.name,
             "prompt tokens, median": statistics.median(self.prompt_tokens),
@@ -89,12 +96,19 @@ class Runner:
             "MB stored": self.store.bytes_stored() / 1e6,
             "peak MB in a turn": max(self.peaks) / 1e6 if self.peaks else None,
             "summarizer calls": len(self.summarizer.requests),
-            "summarizer tokens": sum(_size(message) for request in self.summarizer.requests for message in request),
+            "summarizer tokens": sum(size_of(message) for request in self.summarizer.requests for message in request),
             "evicted text read %": _percent(sum(len(t) for t in evicted if t[-60:] in read), sum(map(len, evicted))),
             "facts in view %": _percent(sum(_letters(fact) in in_view for fact in facts), len(facts)),
+            "reused text in view %": _percent(self.in_view.shown, self.in_view.reused),
             "retrievable %": _percent(sum(text in kept for text in said), len(said)),
             "prompt tokens": self.prompt_tokens,
         }
+
+
+def _score(score, prompt, reply):
+    score.start()
+    score.extend(prompt)
+    score.answer(reply)
 
 
 def _letters(text):
@@ -140,7 +154,7 @@ def race(open_store, workload, trigger, keep, names=tuple(PEERS)):
     """One row of results for each contender."""
 
     def step(take):
-        return lambda runner, turn: (take(runner, turn), runner.read_prompts())
+        return lambda runner, turn: (take(runner, turn), runner.read_prompts(turn))
 
     timed = len(workload.turns) - min(3, len(workload.turns) // 10)
     with lined_up(open_store, names, workload, trigger, keep) as runners:

@@ -31,7 +31,7 @@ def _sizes(done: Compaction) -> tuple[int, ...]:
     return done.messages_before, done.messages_after, done.tokens_before, done.tokens_after
 
 
-def _config(thread_id: str) -> RunnableConfig:
+def config_of(thread_id: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id}}
 
 
@@ -45,7 +45,7 @@ def explain(error: Exception) -> str:
     return kind + text.partition("\n")[0]
 
 
-def _saver(database: Database, options: Namespace) -> CompactingSaver:
+def saver_for(database: Database, options: Namespace) -> CompactingSaver:
     try:
         return CompactingSaver(
             database.saver,
@@ -60,7 +60,7 @@ def _saver(database: Database, options: Namespace) -> CompactingSaver:
         raise UserError(str(error)) from error
 
 
-class _Sweep:
+class Sweep:
     """Visits many threads. One that is bad gets its line, and does not stop the rest."""
 
     def __init__(self, database: Database, named: list[str]) -> None:
@@ -93,7 +93,7 @@ class _Sweep:
 @contextlib.contextmanager
 def _thread(options: Namespace, writable: bool = False) -> Iterator[tuple[CompactingSaver, RunnableConfig, Status]]:
     with opened(options.store, writable) as database:
-        saver, config = _saver(database, options), _config(options.thread)
+        saver, config = saver_for(database, options), config_of(options.thread)
         if not database.has_thread(options.thread):
             raise UserError(f"there is no thread {options.thread!r} in this store")
         status = saver.status(config)
@@ -111,11 +111,13 @@ def inspect(options: Namespace) -> int:
 def _inspect_store(options: Namespace) -> int:
     # The sizes are sorted in a temporary table, so that memory does not grow with the number of threads.
     with opened(options.store, writable=False) as database, contextlib.closing(sqlite3.connect("")) as sizes:
-        saver, sweep = _saver(database, options), _Sweep(database, [])
+        saver, sweep = saver_for(database, options), Sweep(database, [])
 
         def measure(thread_id: str) -> tuple[int, int, int]:
-            status = saver.status(_config(thread_id))
-            return (status.messages, status.tokens, len(saver.compactions(_config(thread_id)))) if status else (0, 0, 0)
+            status = saver.status(config_of(thread_id))
+            return (
+                (status.messages, status.tokens, len(saver.compactions(config_of(thread_id)))) if status else (0, 0, 0)
+            )
 
         columns = ("messages", "tokens", "compactions", "thread_id")
         sizes.execute(f"CREATE TABLE sizes ({', '.join(columns)})")
@@ -148,16 +150,16 @@ def _inspect_thread(options: Namespace) -> int:
 
 def compact(options: Namespace) -> int:
     with opened(options.store, writable=not options.dry_run) as database:
-        saver = _saver(database, options)
-        return (_dry_run if options.dry_run else _compact)(saver, _Sweep(database, options.threads))
+        saver = saver_for(database, options)
+        return (_dry_run if options.dry_run else _compact)(saver, Sweep(database, options.threads))
 
 
 def _if_over(saver: CompactingSaver, thread_id: str) -> Status | None:
-    status = saver.status(_config(thread_id))
+    status = saver.status(config_of(thread_id))
     return status if status and status.over_trigger else None
 
 
-def _dry_run(saver: CompactingSaver, sweep: _Sweep) -> int:
+def _dry_run(saver: CompactingSaver, sweep: Sweep) -> int:
     threads = tokens = 0
     for thread_id, status in sweep.each(lambda thread_id: _if_over(saver, thread_id)):
         heading = "" if threads else row("messages", "tokens", "tokens to read", "thread") + "\n"
@@ -167,11 +169,11 @@ def _dry_run(saver: CompactingSaver, sweep: _Sweep) -> int:
     return int(sweep.failures > 0)
 
 
-def _compact(saver: CompactingSaver, sweep: _Sweep) -> int:
+def _compact(saver: CompactingSaver, sweep: Sweep) -> int:
     def visit(thread_id: str) -> Compaction | None:
         if not _if_over(saver, thread_id):
             return None
-        if done := saver.compact(_config(thread_id)):
+        if done := saver.compact(config_of(thread_id)):
             return done
         raise UserError("all of it must stay")
 

@@ -6,14 +6,18 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from . import commands
+from .compare import CAVEAT, compare
 from .demo import demo
+from .scores import Prices
 from .terminal import UserError, one_line, without_passwords
 
 _AMOUNT = re.compile(r"(token|message|fraction)s?\s*[:=]\s*(\d{1,3}(?:[,_]\d{3})+|\d*\.?\d+)\s*(k|%)?")
+_TRIGGER = re.compile(r"(?:tokens?[:=])?(\d+(?:_\d+)*(?:\.\d+)?)([km]?)")
+_SMALLEST_TRIGGER = 200
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,6 +33,32 @@ def _amount(text: str) -> tuple[str, float]:
     if found[1] == "fraction":
         return "fraction", number
     return f"{found[1]}s", int(number) if number.is_integer() else number
+
+
+def _triggers(text: str) -> list[int]:
+    """Commas and spaces part the numbers, but for those in "16,000" and "16 k"."""
+    triggers = set()
+    for word in re.sub(r"[, ](?=0\d\d\b)|\s+(?=[km]\b)", "", text.lower()).replace(",", " ").split() or [text]:
+        found = _TRIGGER.fullmatch(word)
+        tokens = round(float(found[1]) * {"": 1, "k": 1000, "m": 1_000_000}[found[2]]) if found else 0
+        if tokens < _SMALLEST_TRIGGER:
+            wanted = f"a number of tokens, {_SMALLEST_TRIGGER} or more; write them like 16000,32k"
+            raise argparse.ArgumentTypeError(f"{word!r} is not {wanted}")
+        triggers.add(tokens)
+    return sorted(triggers)
+
+
+def _prices(text: str) -> Prices:
+    words = text.replace(",", " ").replace("$", "").split()
+    if len(words) != 3 or not all(re.fullmatch(r"\d*\.?\d+", word) for word in words):
+        raise argparse.ArgumentTypeError(f"{text!r} is not three prices, for cached, new and output, like 0.1,1.25,5")
+    return Prices(*map(float, words))
+
+
+def _count(text: str) -> int:
+    if not (text.strip().replace("_", "").isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def _model(text: str) -> str:
@@ -53,9 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = subparsers.add_parser(name, help=summary, description=summary)
-        sub.set_defaults(run=getattr(commands, name), model=None, trigger=None, keep=None, context_window=None)
+    def command(run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(run.__name__, help=summary, description=summary)
+        sub.set_defaults(run=run, model=None, trigger=None, keep=None, context_window=None)
         sub.add_argument("--full-state", action="store_true", help="the application passes full_state=True")
         sub.add_argument("store", metavar="STORE", help="a SQLite path or a postgresql:// URL")
         sub.add_argument(
@@ -65,26 +95,43 @@ def _parser() -> argparse.ArgumentParser:
 
     subparsers.add_parser("demo", help="watch a long chat being compacted, offline").set_defaults(run=lambda _: demo())
 
-    sub = command("inspect", "list the threads by size, or show one thread's compactions and summary")
+    sub = command(commands.inspect, "list the threads by size, or show one thread's compactions and summary")
     sub.add_argument("thread", metavar="THREAD", nargs="?")
     sub.add_argument("--json", action="store_true")
 
-    sub = command("compact", "compact the threads that are over the trigger")
+    sub = command(commands.compact, "compact the threads that are over the trigger")
     sub.add_argument("threads", metavar="THREAD", nargs="*", help="default: every thread")
     _add_settings(sub)
     sub.add_argument("--dry-run", action="store_true", help="write nothing and call no model")
 
-    sub = command("history", "print a thread's full transcript")
+    sub = command(compare, "replay threads at several triggers, and compare the bills and what stays in view")
+    sub.epilog = CAVEAT
+    sub.add_argument("threads", metavar="THREAD", nargs="*", help="default: the longest")
+    sub.add_argument("--sample", type=_count, default=10, metavar="N", help="how many of the longest (default: 10)")
+    sub.add_argument(
+        "--triggers", type=_triggers, default="16k,32k,100k", metavar="N,N", help="in tokens (default: %(default)s)"
+    )
+    sub.add_argument(
+        "--prices", type=_prices, default=Prices(), metavar="CACHED,NEW,OUTPUT", help="of a token (default: 0.1,1.25,5)"
+    )
+    sub.add_argument(
+        "--model", type=_model, dest="summarizer", metavar="PROVIDER:NAME", help="writes the summaries, at your cost"
+    )
+    sub.add_argument("--json", action="store_true")
+    sub.add_argument("--plot", metavar="FILE", help="draw the bill against what stays in view: .png, .svg or .pdf")
+
+    sub = command(commands.history, "print a thread's full transcript")
     sub.add_argument("thread", metavar="THREAD")
     sub.add_argument("--json", action="store_true", help="one OpenAI-style message per line")
 
-    sub = command("erase", "remove messages from a thread for good, archived or not")
+    sub = command(commands.erase, "remove messages from a thread for good, archived or not")
     sub.add_argument("thread", metavar="THREAD")
     sub.add_argument("ids", metavar="ID", nargs="+", help="as history --json shows them")
     sub.add_argument("--prune", action="store_true", help="also drop the thread's old checkpoints, which hold the text")
     _add_settings(sub)
 
-    command("restore", "put a thread's original messages back in its list").add_argument("thread", metavar="THREAD")
+    sub = command(commands.restore, "put a thread's original messages back in its list")
+    sub.add_argument("thread", metavar="THREAD")
     return parser
 
 
