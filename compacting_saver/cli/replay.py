@@ -85,10 +85,13 @@ class Replay:
         self.in_view = InView(recording.reuse)
         self.compactions: list[Compaction] = []
         self._recording, self._trigger = recording, trigger or math.inf
-        self._prompt_tokens: dict[int, int] = {}
-        """For each reply that has been scored, by its place in the thread."""
+        self._messages = list(recording.messages)
+        """Each reply that has been scored is a copy with this replay's usage, since the saver reads that."""
+        self._prompt: list[BaseMessage] = []
+        self._calls = 0
+        """How many calls have been scored. `_prompt` is the last one's."""
         self._prompted = self._written = self._turn_end = 0
-        """How many of the messages are in the scores' prompt, are in the graph, and will be when this turn ends."""
+        """How many of the messages had been said by then, are in the graph, and will be when this turn ends."""
         self._is_settled = True
         """False after a prompt that the saver changed, since it may not be done."""
         self._player = Player(play=self._play)
@@ -110,7 +113,7 @@ class Replay:
                 if self._skip_calls() < turn.stop:
                     if self._written < turn.start:
                         graph.update_state(_CONFIG, self._write_up_to(turn.start), as_node="model")
-                    first_reply = next(i for i in turn if role_of(self._recording.messages[i]) == "assistant")
+                    first_reply = next(i for i in turn if role_of(self._messages[i]) == "assistant")
                     graph.invoke(self._write_up_to(first_reply), _CONFIG, durability="exit")
 
     def _tools(self, state: _State) -> _State:
@@ -128,37 +131,37 @@ class Replay:
             coming = recording.tokens_before[self._next_reply(1)] - recording.tokens_before[self._prompted]
             if self.bill.tokens + coming >= self._trigger or not self._is_settled:
                 return place
-            self._score(recording.messages[self._prompted : place])
+            self._score(self._messages[self._prompted : place])
         return self._turn_end
 
     def _next_reply(self, later: int = 0) -> int:
         """The place of the first reply that has not been scored, or of a later one. Past the last, the thread's end."""
-        replies, number = self._recording.replies, len(self._prompt_tokens) + later
-        return replies[number] if number < len(replies) else len(self._recording.messages)
+        replies, number = self._recording.replies, self._calls + later
+        return replies[number] if number < len(replies) else len(self._messages)
 
     def _play(self, prompt: list[BaseMessage]) -> BaseMessage:
         sizes, place = self._recording.tokens_before, self._next_reply()
         unchanged = self.bill.tokens + sizes[place] - sizes[self._prompted]
-        self.bill.start()
-        self.in_view.start()
-        self._score(prompt)
+        if prompt[: len(self._prompt)] != self._prompt:
+            self._prompt = []
+            self.bill.start()
+            self.in_view.start()
+        self._score(prompt[len(self._prompt) :])
         self._is_settled = self.bill.tokens == unchanged
         return self._write_up_to(place + 1)["messages"][0]
 
-    def _score(self, added: Sequence[BaseMessage]) -> None:
+    def _score(self, added: list[BaseMessage]) -> None:
         """Score the next call, whose prompt is the one so far and `added`."""
-        self._prompted = self._next_reply()
+        place = self._prompted = self._next_reply()
+        reply = self._recording.messages[place]
+        self._prompt += added
+        self._calls += 1
         for score in (self.bill, self.in_view):
             score.extend(added)
-            score.answer(self._recording.messages[self._prompted])
-        self._prompt_tokens[self._prompted] = self.bill.tokens
+            score.answer(reply)
+        usage = {"input_tokens": self.bill.tokens, "output_tokens": 0, "total_tokens": self.bill.tokens}
+        self._messages[place] = reply.model_copy(update={"usage_metadata": usage})
 
     def _write_up_to(self, end: int) -> _State:
-        """The next messages for the graph. The saver reads a reply's usage, which must be that of this replay."""
-        messages = []
-        for i in range(self._written, end):
-            tokens = self._prompt_tokens.get(i)
-            usage = {"usage_metadata": {"input_tokens": tokens, "output_tokens": 0, "total_tokens": tokens}}
-            messages.append(self._recording.messages[i].model_copy(update=None if tokens is None else usage))
-        self._written = end
-        return {"messages": messages}
+        start, self._written = self._written, end
+        return {"messages": self._messages[start:end]}
