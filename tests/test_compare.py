@@ -2,7 +2,9 @@
 
 import json
 import re
+import shlex
 from functools import partial
+from pathlib import Path
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, convert_to_openai_messages
@@ -215,6 +217,15 @@ def test_the_table_and_the_plot(sqlite, run, rows, tmp_path, name, start):
     first = rows(sqlite, "--triggers", "2k")[0]
     assert re.search(rf"2,000 +{first['billed']:,.0f} +{first['largest_prompt']:,} +{first['summaries']} ", table)
     assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_the_pages_commands_run(sqlite, monkeypatch):
+    page = (Path(__file__).parent.parent / "docs/compare.md").read_text(encoding="utf-8")
+    fill(sqlite, **{"support-42": TOOL_HEAVY})
+    monkeypatch.chdir(Path(sqlite.location).parent)
+    monkeypatch.setattr("langchain.chat_models.init_chat_model", lambda _: Model())
+    commands = re.findall(r"^\$ compacting-saver (.*)", page, re.MULTILINE)
+    assert [main(shlex.split(command)) for command in commands] == [0] * 3
 
 
 def test_an_unreadable_thread_gets_its_line_and_the_rest_are_scored(database, capsys):
