@@ -66,15 +66,13 @@ def long_run(open_store, quick):
 
 
 def storage(open_store, quick):
-    """Only Postgres can prune."""
-    if open_store.args[0] == "postgres":
-        work = synthetic("tool-heavy", 70 if quick else 200)
-        with lined_up(open_store, [MIDDLEWARE, PRUNING], work, TRIGGER, KEEP) as (theirs, ours):
-            take_turns([theirs, ours], work.turns)
-            ratio = ours.store.bytes_stored() / theirs.store.bytes_stored()
-            yield _row("bytes with time_travel=False / the middleware", ratio, 0.05)
-            yield _row("CPU with time_travel=False / the middleware", sum(ours.cpu) / sum(theirs.cpu))
-            yield _row("latency with time_travel=False / the middleware", sum(ours.latency) / sum(theirs.latency))
+    work = synthetic("tool-heavy", 70 if quick else 200)
+    with lined_up(open_store, [MIDDLEWARE, PRUNING], work, TRIGGER, KEEP) as (theirs, ours):
+        take_turns([theirs, ours], work.turns)
+        ratio = ours.store.bytes_stored() / theirs.store.bytes_stored()
+        yield _row("bytes with time_travel=False / the middleware", ratio, 0.05)
+        yield _row("CPU with time_travel=False / the middleware", sum(ours.cpu) / sum(theirs.cpu))
+        yield _row("latency with time_travel=False / the middleware", sum(ours.latency) / sum(theirs.latency))
 
 
 def below_the_trigger(open_store, quick):
@@ -119,16 +117,14 @@ def waiting(open_store, quick):
 
 
 def ageing(open_store, quick):
-    """An old and a young thread take turns, over whole cycles of compaction. On Postgres, with time_travel=False."""
+    """An old and a young thread take turns, over whole cycles of compaction. With time_travel=False."""
     ages, cycle, limits = ([300] if quick else [2_000, 10_000]), 40, (("messages", 100), ("messages", 19))
     work = synthetic("chat", ages[-1] + 11 * cycle)
     steps = [Runner.take] * cycle * (1 if quick else 4) + [Runner.trace] * cycle
     turns, unmeasured = iter(work.turns), partial(Runner.take, measured=False)
 
-    name = PRUNING if open_store.args[0] == "postgres" else OURS
-
     def compare(old, when):
-        with lined_up(open_store, [name], work, *limits) as (young,):
+        with lined_up(open_store, [PRUNING], work, *limits) as (young,):
             take_turns([young], work.turns[:100], unmeasured)
             old.cpu, old.latency, old.peaks = [], [], []
             for n, (step, turn) in enumerate(zip(steps, work.turns[100:], strict=False)):
@@ -139,7 +135,7 @@ def ageing(open_store, quick):
                     f"{label}, {when} / turn 100", sum(getattr(old, measure)) / sum(getattr(young, measure)), 1.15
                 )
 
-    with lined_up(open_store, [name], work, *limits) as (old,):
+    with lined_up(open_store, [PRUNING], work, *limits) as (old,):
         taken = 0
         for age in ages:
             take_turns([old], itertools.islice(turns, age - taken), unmeasured)

@@ -20,6 +20,7 @@ from .adapter import codec
 from .adapter.checkpoints import versions_to_store
 from .adapter.listing import Listing
 from .adapter.loop import Caller, find_caller
+from .adapter.pruning import can_prune
 from .adapter.store import address, has_time_to_live, implements, takes_task_path
 from .archive.parts import Archive, is_private
 from .archive.records import served
@@ -40,7 +41,7 @@ class Checkpointer(BaseCheckpointSaver[Any]):
             hint = "; from_conn_string() returns a context manager, so enter it first" if hasattr(inner, "gen") else ""
             raise TypeError(f"inner={inner!r} is not a checkpointer; pass one such as InMemorySaver(){hint}")
         self.inner, saver = inner, _innermost(inner)
-        if not (settings.time_travel or implements(saver, "prune") or implements(saver, "aprune")):
+        if not (settings.time_travel or implements(saver, "prune") or implements(saver, "aprune") or can_prune(saver)):
             name = type(saver).__name__
             raise ValueError(f"time_travel=False needs a saver that can prune, such as PostgresSaver; {name} cannot")
         # An archive would expire under a thread that is still in use, whose checkpoints are new at every step.
@@ -181,27 +182,30 @@ class Checkpointer(BaseCheckpointSaver[Any]):
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         for thread_id in _checked(thread_ids, strategy):
             if strategy == "keep_latest":
-                prune(self._scope_of(thread_id, "prune", is_async=False))
+                prune(self._scope_to_prune(thread_id, is_async=False))
             else:
                 self.delete_thread(thread_id)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         for thread_id in _checked(thread_ids, strategy):
             if strategy == "keep_latest":
-                await self._engine.off_loop(partial(prune, self._scope_of(thread_id, "prune", is_async=True)))
+                await self._engine.off_loop(partial(prune, self._scope_to_prune(thread_id, is_async=True)))
             else:
                 await self.adelete_thread(thread_id)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        _copy(self._scope_of(source_thread_id, None, is_async=False), target_thread_id)
+        _copy(self._scope_of(source_thread_id, is_async=False), target_thread_id)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self._engine.off_loop(partial(_copy, self._scope_of(source_thread_id, None, True), target_thread_id))
+        await self._engine.off_loop(partial(_copy, self._scope_of(source_thread_id, is_async=True), target_thread_id))
 
-    def _scope_of(self, thread_id: str, needs: str | None, is_async: bool) -> Scope:
-        scope = Scope(self._engine, address(str(thread_id)), is_async, remember=False)
-        if needs and not scope.store.can(needs):
-            raise NotImplementedError(f"{type(scope.store.saver).__name__} cannot {needs}; PostgresSaver can")
+    def _scope_of(self, thread_id: str, is_async: bool) -> Scope:
+        return Scope(self._engine, address(str(thread_id)), is_async, remember=False)
+
+    def _scope_to_prune(self, thread_id: str, is_async: bool) -> Scope:
+        scope = self._scope_of(thread_id, is_async)
+        if not scope.store.can_prune:
+            raise NotImplementedError(f"{type(scope.store.saver).__name__} cannot prune; LangGraph's own savers can")
         return scope
 
     # What compaction leaves alone.

@@ -123,6 +123,13 @@ class Unjoined(CompactingSaver):
         return await asyncio.create_task(super().aget_tuple(config))
 
 
+class Unprunable(InMemorySaver):
+    """It reads in its own way, so nothing is known of how it stores."""
+
+    def get_tuple(self, config):
+        return super().get_tuple(config)
+
+
 def is_ours(message):
     return str(getattr(message, "id", "")).startswith("compacted-")
 

@@ -170,8 +170,8 @@ def test_history_prints_what_openais_format_has_no_place_for(database, run):
 def test_erase(database, run):
     fill(database, t=[user(99, "My card is 4111-2222."), *transcript(20)[1:]])
     run("compact", database.location, "--trigger", "messages:8")
-    out = run("erase", database.location, "t", "h99", "--prune", "--trigger", "messages:8")
-    assert ("cannot prune" in out) == (database.kind == "sqlite") == database.holds("4111-2222")
+    run("erase", database.location, "t", "h99", "--prune", "--trigger", "messages:8")
+    assert not database.holds("4111-2222")
     assert "4111" not in run("history", database.location, "t") + run("inspect", database.location, "t")
     assert "no message with the id 'h99'" in run("erase", database.location, "t", "h99", status=1)
 

@@ -14,6 +14,7 @@ from .support import (
     SMALL,
     DeltaState,
     Model,
+    Unprunable,
     agent,
     call,
     chat,
@@ -131,8 +132,10 @@ def test_a_thread_that_is_paused_goes_on(store):
     assert (len(history), history[-1], "h5" in history) == (33, "asked", False)
 
 
-def test_a_saver_that_cannot_prune_says_what_is_left(open_store, warned):
-    with_a_card(open_store("sqlite-sync"))[0].erase(CONFIG, ["h5"])
+def test_a_saver_that_cannot_prune_says_what_is_left(warned):
+    saver = CompactingSaver(Unprunable())
+    chat(saver).invoke({"messages": [user(5)]}, CONFIG)
+    saver.erase(CONFIG, ["h5"])
     (warning,) = warned()
     assert "cannot prune" in warning
 
@@ -175,7 +178,7 @@ def test_a_graph_with_a_join(store, defer):
     talk(store, builder.add_edge(["a", "b"], "c").compile(saver), [16])
     assert store.call(saver, "erase", CONFIG, ["h5"]) == ["h5"]
     assert CARD not in str(store.call(saver, "history", CONFIG))
-    if store.kind == "postgres":
+    if store.kind != "memory":
         store.call(saver, "prune", ["t"])
         assert not store.holds(CARD)
 
@@ -198,6 +201,6 @@ def test_a_request_that_the_summarizer_was_shown_leaves_the_summary_too(store, h
     model.requests.clear()
     store.call(graph, "invoke", {"messages": [user(5, "Never mind.")] * (how == "input") + [user(6)]}, CONFIG)
     assert CARD not in model.read
-    if store.kind == "postgres":
+    if store.kind != "memory":
         store.call(saver, "prune", ["t"])
         assert not store.holds(CARD)

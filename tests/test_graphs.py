@@ -365,6 +365,7 @@ class NaivePruner(InMemorySaver):
 
 
 @pytest.mark.parametrize("state", [MessagesState, DeltaState, TranscriptState])
+@pytest.mark.warns("prune skips threads")
 def test_a_prune_that_knows_nothing_of_channels_loses_nothing_either(state):
     saver = CompactingSaver(NaivePruner(), **SMALL)
     for n in range(9):

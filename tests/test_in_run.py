@@ -220,7 +220,7 @@ def test_a_node_that_hands_its_list_back(memory, how):
     assert not any(map(is_ours, out))
     assert memory.call(saver, "history", CONFIG) == out
     assert (ids(out) == ["h0", *(f"a{n}" for n in range(30))]) == (how != "with the summary removed")
-    assert any(view[0].text == "edited" for view in seen) == (how == "with the summary edited")
+    assert any(m.text == "edited" for view in seen for m in view) == (how == "with the summary edited")
 
 
 def test_a_supervisor_that_hands_its_full_history_on(memory):
@@ -470,6 +470,7 @@ def test_after_an_edit_the_summarizer_reads_on_from_the_last_summary_before_it(m
     assert [writer.read.count(f'"user">question <{n}>') for n in range(11)] == [1] * 11
 
 
+@pytest.mark.warns("could not join")
 def test_a_resending_caller_that_cannot_be_joined_soon_gets_its_messages_in_order(memory, durability):
     saver, model = Unjoined(memory.connect(), **SMALL), Model()
     for n in range(12):

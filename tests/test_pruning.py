@@ -15,12 +15,11 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, interrupt
 
 from compacting_saver import CompactingSaver
-from compacting_saver.adapter.pruning import aprune, can_prune, prune
+from compacting_saver.adapter.pruning import can_prune, prune
 
 from .support import (
     CONFIG,
@@ -45,23 +44,6 @@ STATES = [MessagesState, *filter(None, [DeltaState])]
 needs_delta = pytest.mark.skipif(not DeltaState, reason="this LangGraph has no delta or transcript channels")
 
 
-@pytest.fixture(autouse=True)
-def savers_that_prune(monkeypatch):
-    """Every store of this file opens a subclass whose `prune` is ours."""
-
-    class Pruning:
-        def prune(self, thread_ids, *, strategy="keep_latest"):
-            for thread_id in thread_ids:
-                prune(self, thread_id)
-
-        async def aprune(self, thread_ids, *, strategy="keep_latest"):
-            for thread_id in thread_ids:
-                await aprune(self, thread_id)
-
-    for kind in (InMemorySaver, SqliteSaver, AsyncSqliteSaver):
-        monkeypatch.setattr(f"benchmarks.stores.{kind.__name__}", type(kind.__name__, (Pruning, kind), {}))
-
-
 @pytest.fixture(params=["memory-sync", "memory-async", "sqlite-sync", "sqlite-async"])
 def store(request, open_store):
     return open_store(request.param)
@@ -69,7 +51,7 @@ def store(request, open_store):
 
 def pruned(store, saver):
     """Prune the bare saver's thread, and return how many checkpoints are left."""
-    store.run(aprune(saver, "t")) if store.is_async else prune(saver, "t")
+    prune(saver, "t")
     return len(store.call(saver, "list", CONFIG))
 
 

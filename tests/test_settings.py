@@ -92,7 +92,6 @@ def test_keep_gives_way_where_it_would_stay_over_the_trigger():
         ({"background": "no"}, "background='no'"),
         ({"full_state": 1}, "full_state=1"),
         ({"auto_recall": "yes"}, "auto_recall='yes'"),
-        ({"time_travel": False}, "time_travel=False needs a saver that can prune.*InMemorySaver cannot"),
         ({"on_compaction": []}, r"on_compaction=\[\]"),
     ],
 )

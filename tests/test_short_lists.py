@@ -1,4 +1,4 @@
-"""A short list with no summary is only counted. These are the ways in which it comes to need more."""
+"""The ways in which a short list comes to have a summary."""
 
 from typing import Annotated, TypedDict
 
@@ -87,6 +87,7 @@ def test_subgraphs_that_start_together_each_shorten_their_copy_and_lose_nothing(
     assert memory.call(saver, "history", CONFIG) == out
 
 
+@pytest.mark.warns("ZeroDivisionError")
 def test_a_failed_count_leaves_a_delta_channel_readable(memory):
     talk(memory, chat(CompactingSaver(memory.connect(), token_counter=lambda _: 1 / 0), state=DeltaState), 3)
     assert ids(memory.call(CompactingSaver(memory.connect()), "history", CONFIG)) == ids(transcript(3))

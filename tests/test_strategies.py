@@ -22,6 +22,7 @@ from .support import (
     compacted,
     filler,
     ids,
+    is_ours,
     loaded,
     lookup_tool,
     result,
@@ -71,7 +72,7 @@ def test_trim_starts_on_a_human_message():
     messages = [user(0), call(1), result(1), call(2), result(2)]
     messages[1:1] = [call(0), result(0)]
     short, saver = compacted(messages, trigger=("messages", 7), keep=("messages", 2), strategy=Trim())
-    assert without_notes(short)[1:] == [user(0), call(2), result(2)]
+    assert [m for m in short if not is_ours(m)] == [user(0), call(2), result(2)]
     assert saver.history(CONFIG) == messages
 
 
@@ -151,6 +152,7 @@ def test_a_chain_stops_at_the_first_strategy_that_fits(memory):
     assert memory.call(saver, "history", CONFIG) == messages
 
 
+@pytest.mark.warns("must return a summary")
 def test_a_users_own_strategies():
     def passes(span):
         return None

@@ -11,7 +11,7 @@ from psycopg.errors import SerializationFailure
 
 from compacting_saver import CompactingSaver
 
-from .support import BY_ID, CONFIG, SMALL, chat, ids, loaded, summarizer, talk, transcript
+from .support import BY_ID, CONFIG, SMALL, Unprunable, chat, ids, loaded, summarizer, talk, transcript
 
 
 @pytest.fixture(params=["postgres-sync", "postgres-async"])
@@ -53,6 +53,7 @@ def test_a_suspended_subgraph_goes_on(store):
     assert len(store.sql("SELECT * FROM checkpoints WHERE checkpoint_ns NOT LIKE '__compacting%'")) <= 13
 
 
+@pytest.mark.warns("SerializationFailure")
 def test_another_process_may_prune_while_turns_are_taken(open_store):
     store = open_store("postgres-sync")
     graph, other = chat(CompactingSaver(store.connect(), **SMALL, time_travel=False)), CompactingSaver(store.connect())
@@ -65,6 +66,6 @@ def test_another_process_may_prune_while_turns_are_taken(open_store):
     assert other.history(CONFIG) == transcript(60)
 
 
-def test_a_saver_that_cannot_prune_is_refused_at_construction(open_store):
-    with pytest.raises(ValueError, match=r"time_travel=False .* SqliteSaver cannot"):
-        CompactingSaver(open_store("sqlite-sync").connect(), time_travel=False)
+def test_a_saver_that_cannot_prune_is_refused_at_construction():
+    with pytest.raises(ValueError, match=r"time_travel=False .* Unprunable cannot"):
+        CompactingSaver(Unprunable(), time_travel=False)

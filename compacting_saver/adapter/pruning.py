@@ -46,17 +46,14 @@ def prune(saver: BaseCheckpointSaver[Any], thread_id: str) -> None:
     elif isinstance(saver, AsyncSqliteSaver):
         if asyncio._get_running_loop() is saver.loop:
             raise RuntimeError("prune would block the event loop that AsyncSqliteSaver needs; await aprune")
-        asyncio.run_coroutine_threadsafe(aprune(saver, thread_id), saver.loop).result()
+        asyncio.run_coroutine_threadsafe(_prune_async_file(saver, thread_id), saver.loop).result()
 
 
-async def aprune(saver: BaseCheckpointSaver[Any], thread_id: str) -> None:
-    if isinstance(saver, AsyncSqliteSaver) and can_prune(saver):
-        connection: Any = saver.conn
-        await saver.setup()
-        async with saver.lock:  # `_execute` runs a function on the thread that owns the connection
-            await connection._execute(_prune_file, connection._conn, verbatim(saver).serde, thread_id)
-    else:
-        await asyncio.to_thread(prune, saver, thread_id)
+async def _prune_async_file(saver: AsyncSqliteSaver, thread_id: str) -> None:
+    connection: Any = saver.conn
+    await saver.setup()
+    async with saver.lock:  # `_execute` runs a function on the thread that owns the connection
+        await connection._execute(_prune_file, connection._conn, verbatim(saver).serde, thread_id)
 
 
 class _Row(NamedTuple):

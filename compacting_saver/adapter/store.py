@@ -22,7 +22,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.memory import InMemorySaver
 
-from . import codec
+from . import codec, pruning
 from .listing import rows_of
 from .serializers import verbatim
 
@@ -143,6 +143,23 @@ class Store:
 
     def can(self, method: str) -> bool:
         return implements(self.saver, f"a{method}" if self.loop else method)
+
+    @property
+    def can_prune(self) -> bool:
+        return self.can("prune") or pruning.can_prune(self.saver)
+
+    def prune(self, thread_id: str) -> None:
+        """Keep only the latest checkpoint of each namespace."""
+        self.will_block()
+        if self.can("prune"):
+            self.call("prune", [thread_id], strategy="keep_latest")
+        else:
+            pruning.prune(self.saver, thread_id)
+
+    @property
+    def prunes_delta_channels(self) -> bool:
+        """A delta channel lives in its checkpoint's ancestors. Postgres's `prune` and ours spare them."""
+        return not self.can("prune") or any(kind.__name__ == "BasePostgresSaver" for kind in type(self.saver).__mro__)
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return self._call(self.saver, method, *args, **kwargs)

@@ -171,13 +171,16 @@ def _archive_span(items: list[Item], new: NewSummary, sections: Sections, archiv
         with contextlib.suppress(ArchiveError):
             previous = archive.newest(key)
             total, by_id = previous.total, by_id and previous.by_id
+            # What stayed at the last cut is a hole in this one too, even if it is in the tail.
+            end = max(cut.end, min(len(items), sum(len(hole) == 2 for hole in previous.holes)))
+            cut = Cut(end, cut.held | {*range(cut.end, end)})
     held: list[int] = []
     # A summary that evicts nothing still needs a part, if its writer was shown anything.
-    batches = [*archive.batches(items[: cut.end])] or [range(0)] * bool(new.shown)
+    batches = ([*archive.batches(items[: cut.end])] or [range(0)]) if new.cut.end or new.shown else []
     for batch in batches:
         span = [*held, *batch]
         holes = [[position, i] for position, i in enumerate(span) if i in cut.held]
-        held = [i for _, i in holes if role_of(items[i]) != "system"]
+        held = [i for _, i in holes if role_of(items[i]) != "system" or i >= new.cut.end]
         named = [[position, id_of(items[i]), *([] if i in held else ["system"])] for position, i in holes]
         messages = [items[i] for i in span if i not in cut.held]
         shown = sorted(new.shown.elements()) if batch is batches[-1] else []

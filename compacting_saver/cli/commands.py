@@ -13,7 +13,6 @@ from langchain_core.runnables import RunnableConfig
 from tqdm import tqdm
 
 from .. import CompactingSaver, Compaction, Status
-from ..adapter.store import implements
 from ..plan.content import full_text_of
 from ..plan.messages import Item, as_message, calls_of, content_of, field, id_of, role_of, to_json
 from ..reports import as_dict
@@ -217,15 +216,10 @@ def _as_openai(item: Item) -> list[dict[str, Any]]:
 def erase(options: Namespace) -> int:
     with uninterrupted(), _thread(options, writable=True) as (saver, config, _):
         erased = saver.erase(config, options.ids)
-        can_prune = implements(saver.inner, "prune")
-        if options.prune and can_prune:
+        if options.prune:
             saver.prune([options.thread])
     print(one_line(f"Erased from thread {options.thread}: {', '.join(erased) or 'nothing'}."))
-    if not can_prune:
-        print(
-            "This store cannot prune, so old checkpoints and archive parts keep the text until the thread is deleted."
-        )
-    elif not options.prune:
+    if not options.prune:
         print("Old checkpoints and archive parts keep the text until the thread is pruned, as --prune does.")
     if unknown := [identity for identity in options.ids if identity not in erased]:
         raise UserError(f"thread {options.thread!r} has no message with the id {', '.join(map(repr, unknown))}")

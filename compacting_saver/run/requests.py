@@ -127,7 +127,7 @@ def erase(scope: Scope, ids: Collection[str]) -> list[str]:
     for namespace in namespaces:
         erased |= dict.fromkeys(_erase_from(scope.within(namespace), {*ids, *erased}))
     scope.engine.forget(thread.id)
-    if erased and not scope.store.can("prune"):
+    if erased and not scope.store.can_prune:
         message = (
             "%s cannot prune, so erased messages stay in the old checkpoints and archive parts of thread %r until "
             "those expire or delete_thread removes them. No prompt, history or search shows them."
@@ -181,29 +181,25 @@ def prune(scope: Scope, sweep: bool = True) -> None:
     store, thread = scope.store, scope.thread
     if not _is_safe_to_prune(scope):
         return
-    store.call("prune", [thread.id], strategy="keep_latest")
-    if not sweep:
-        return
     with thread.writing:
+        store.prune(thread.id)
+        if not sweep:
+            return
         left = store.verbatim().everything_in(thread.id)
         if build_in_erasures(store, left):
-            store.call("prune", [thread.id], strategy="keep_latest")
+            store.prune(thread.id)
             left = store.verbatim().everything_in(thread.id)
         has_other_runs = any(run.scope is not scope for run in list(thread.runs))
         if not has_other_runs and drop_unreferenced_parts(scope.archive(), left):
-            store.call("prune", [thread.id], strategy="keep_latest")
+            store.prune(thread.id)
             scope.engine.forget(thread.id)
 
 
 def _is_safe_to_prune(scope: Scope) -> bool:
-    """A delta channel lives in its checkpoint's ancestors, and only the Postgres saver is known to spare them."""
-    saver = scope.store.saver
-    if any(kind.__name__ == "BasePostgresSaver" for kind in type(saver).__mro__):
-        return True
-    head = scope.store.verbatim().get(scope.at())
+    head = None if scope.store.prunes_delta_channels else scope.store.verbatim().get(scope.at())
     if head and delta_counters(head.metadata):
         message = "prune skips threads with a DeltaChannel, which %s might lose; call inner.prune if it cannot."
-        scope.reporter.warn_once("prune", message, type(saver).__name__)
+        scope.reporter.warn_once("prune", message, type(scope.store.saver).__name__)
         return False
     return True
 
