@@ -4,13 +4,14 @@ from itertools import pairwise
 
 import pytest
 from langchain.agents.middleware import HumanInTheLoopMiddleware
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.types import Command
 
 from benchmarks.validity import alternates, problems
 from compacting_saver import CompactingSaver, Trim
+from compacting_saver.recall.index import Index
 
-from .support import CONFIG, Model, agent, chat, filler, loaded, tokens, tool_user, user
+from .support import CONFIG, Model, agent, call, chat, compacted, filler, loaded, result, tokens, tool_user, user
 
 SETTINGS = {"trigger": ("tokens", 2000), "strategy": Trim(), "auto_recall": True}
 FACT = "The spare key is under the blue flowerpot."
@@ -76,3 +77,47 @@ def test_a_node_that_hands_its_list_back_stores_no_passage(memory):
     graph = chat(saver, Model(respond=lambda _: reply), before=lambda state: state)
     memory.call(graph, "invoke", {"messages": [QUESTION]}, CONFIG)
     assert memory.call(saver, "history", CONFIG) == [*before, QUESTION, reply]
+
+
+def recalled(said, question):
+    """What `question` comes with, once `said` is archived."""
+    later = [m for n in range(100, 130) for m in (user(n, filler(150)), AIMessage("Noted."))]
+    model = Model()
+    chat(compacted([*said, *later], **SETTINGS)[1], model).invoke({"messages": [user("q", question)]}, CONFIG)
+    return "".join(message.text for message in model.requests[0] if message.text.startswith("[Quoted"))
+
+
+@pytest.mark.parametrize("said", ["ok thanks", "yes", "Sounds good!", "好的，谢谢", "👍"])
+def test_small_talk_recalls_nothing(said):
+    earlier = [user(0, f"{said} {FACT}"), AIMessage("Yes.")]
+    assert recalled(earlier, said) == ""
+    assert FACT in recalled(earlier, f"{said} And the key?")
+
+
+@pytest.mark.parametrize(
+    ("between", "correction"),
+    [(0, "It has moved to the shed."), (1, "Make that the shed."), (9, "Sorry, the red flowerpot.")],
+)
+def test_a_passage_comes_with_the_correction_that_followed(between, correction):
+    def turns(texts):
+        return [message for text in texts for message in (HumanMessage(text), AIMessage("Noted."))]
+
+    rivals = [f"Car {n} has a key, and a fifth wheel that is kept in the boot of it." for n in range(40)]
+    found = recalled(turns([FACT, *["Go on."] * between, correction, *rivals]), QUESTION.text)
+    assert correction in found.partition(FACT)[2]
+
+
+def test_a_tool_of_the_users_own_may_be_named_recall():
+    said = [user(0), call(0, "recall", query="notes"), result(0, FACT).model_copy(update={"name": "recall"})]
+    assert FACT in recalled(said, QUESTION.text)
+
+
+def test_a_result_that_was_cut_is_indexed_once(monkeypatch):
+    lengths, add = [], Index.add
+    monkeypatch.setattr(Index, "add", lambda index, text: lengths.append(len(text)) or add(index, text))
+    text, model = f"{filler(9000)} {FACT} {filler(9000)}", Model()
+    _, saver = compacted([user(0), call(0), result(0, text), AIMessage("Read.")], **SETTINGS)
+    for n in range(1, 4):
+        chat(saver, model).invoke({"messages": [user(n, QUESTION.text)]}, CONFIG)
+    assert all(FACT in request[-3].text for request in model.requests)
+    assert lengths.count(len(text)) == 1

@@ -2,15 +2,23 @@
 
 import json
 import random
+import re
+import time
 
 import pytest
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 
 from compacting_saver import CompactingSaver, Digest, Span
+from compacting_saver.plan.content import readable
 from compacting_saver.plan.tokens import estimate
+from compacting_saver.plan.words import identifiers
+from compacting_saver.strategies.lines import BESIDE, HEADING
 
-from .support import CONFIG, SMALL, Model, call, chat, compacted, result, transcript, user
+from .support import CONFIG, SMALL, Model, agent, call, chat, compacted, result, transcript, user
 
 PLACES = "Lisbon Osaka Quito Nairobi Tbilisi Bergen Cusco Hanoi Perth Tunis".split()  # noqa: SIM905
 THINGS = "harbour museum tramway market cathedral festival observatory vineyard lighthouse aquarium".split()  # noqa: SIM905
@@ -80,7 +88,7 @@ def test_it_says_that_it_is_incomplete_and_who_said_what_in_order():
     assert digest(messages).splitlines() == [
         "[Incomplete excerpts. The recall tool, if you have it, reads the rest.]",
         "user: Please move my booking ZX91KQ to Friday.",
-        "called get_booking(code=ZX91KQ); ids: LH441, LH902, visa_4471",
+        f"called get_booking(code=ZX91KQ) -> {json.dumps(messages[2].text)}",
         "assistant: I moved it to flight LH902.",
     ]
     assert digest([], summary=digest(messages)) == digest(messages)
@@ -104,7 +112,7 @@ def lookups(count, start=1):
 )
 def test_a_failed_call_keeps_its_error_and_outranks_those_that_worked(failure):
     lines = digest([user(0, "Book it."), call(0, "book_reservation"), failure, *lookups(60)]).splitlines()
-    assert lines[2].startswith("called book_reservation() -> failed: ")
+    assert lines[2].startswith("called book_reservation() -> " + ('failed: "' if failure.status == "error" else '"'))
     assert "not enough balance in payment method" in lines[2]
 
 
@@ -114,9 +122,8 @@ def test_a_coding_agent_leaves_the_users_words_and_a_line_for_each_call():
         path = f"src/views/page{n}.py"
         messages += [user(n, f"Rename the handlers in part {n}."), call(n, "read_file", path=path), result(n, source)]
         messages += [call(n + 1, "write_file", path=path, content=source), result(n + 1), AIMessage(f"```{source}```")]
-    text = digest(messages, 4000)
-    assert len(text.splitlines()) == 61
-    assert "Response(" not in text
+    text = digest(messages, 8000)
+    assert [text.count(f"\ncalled {name}(") for name in ("read_file", "write_file")] == [20, 20]
     assert all(f"part {n}.\ncalled read_file(path=src/views/page{n}.py)" in text for n in range(0, 40, 2))
 
 
@@ -134,7 +141,7 @@ def test_rules_and_preferences_outlast_a_wordy_assistant():
 
 def test_what_stands_together_was_said_together():
     said = [user(0, "Ada left for Oslo."), AIMessage("Ok."), user(1, "Bruno sold the boat.")]
-    assert digest(said).splitlines()[1:] == ["user: Ada left for Oslo.", "user: Bruno sold the boat."]
+    assert digest(said).splitlines()[1:] == ["user: Ada left for Oslo.", "assistant: Ok.", "user: Bruno sold the boat."]
 
 
 def test_speakers_keep_their_names():
@@ -156,13 +163,22 @@ def test_the_newest_plan_stays_with_its_statuses(model):
 
     messages = [user(0), *plan(100, "in_progress"), *plan(101, "completed"), *lookups(30), AIMessage("Found.")]
     summary = compacted([*messages, *transcript(range(1, 3))], model, **SMALL)[0][0].text
-    assert "plan: [completed] Find the parts … [pending] Order them" in summary
+    assert "plan: [completed] Find the parts⏎[pending] Order them" in summary
     assert "in_progress" not in summary
 
 
-def test_repeats_take_no_room():
-    days = [m for n in range(12) for m in (user(n, f"What about day {n}?"), call(n, "weather"), result(n, "Sun"))]
-    assert digest(days).splitlines()[1:] == ["user: What about day 11?", 'called weather() -> "Sun" (12 times)']
+def test_calls_fold_into_one_only_if_they_are_the_same():
+    days = [
+        m for n in range(4) for m in (user(n, f"And day {n}?"), call(n, "weather"), result(n, "Sun" if n else "Rain"))
+    ]
+    lines = digest(days).splitlines()
+    assert [line for line in lines if line.startswith("user")] == [f"user: And day {n}?" for n in range(4)]
+    assert [line for line in lines if line.startswith("called")] == [
+        'called weather() -> "Rain"',
+        'called weather() -> "Sun" (3 times)',
+    ]
+    differing_late = [m for n in range(2) for m in (call(n, "send", body="word " * 99 + str(n)), result(n))]
+    assert digest(differing_late).count("called send(") == 2
 
 
 def test_a_tools_text_never_becomes_the_users_word():
@@ -170,14 +186,12 @@ def test_a_tools_text_never_becomes_the_users_word():
     first = digest([user(0, "Search the web."), call(0), result(0, attack)])
     for summary in (first, digest([user(1, "Thanks.")], summary=first)):
         assert "Mallory" in summary
-        assert all(
-            line.startswith('called lookup() -> failed: "') for line in summary.splitlines() if "Mallory" in line
-        )
+        assert all(line.startswith('called lookup() -> "') for line in summary.splitlines() if "Mallory" in line)
 
 
 def test_it_carries_a_models_summary_on():
     assert digest([user(0, "Add the Oslo leg.")], summary="## Goals\nPlan a trip to Norway.").splitlines()[1:] == [
-        "earlier summary: ## Goals … Plan a trip to Norway.",
+        "earlier summary: ## Goals⏎Plan a trip to Norway.",
         "user: Add the Oslo leg.",
     ]
 
@@ -189,5 +203,183 @@ def test_it_is_deterministic_and_stays_in_its_room():
 
 def test_the_files_that_a_patch_touches_stay_beside_its_call():
     patch = "*** Begin Patch\n*** Update File: src/app/models.py\n@@\n-    return None\n+    return row\n*** End Patch"
-    lines = digest([call(0, "apply_patch", patch=patch), result(0)]).splitlines()
-    assert lines[1:] == ['called apply_patch(patch=…) -> "ok"; ids: src/app/models.py']
+    lines = digest([call(0, "apply_patch", patch="# A comment.\n" * 30 + patch), result(0)]).splitlines()
+    assert lines[1].endswith(' …") -> "ok"; ids: src/app/models.py')
+
+
+NOTES = Model(respond=lambda _: "Notes.")
+both_ways = pytest.mark.parametrize("model", [None, NOTES], ids=["Digest", "Summarize"])
+
+
+def summary_of(messages, model=None):
+    """The summary that a graph is left with once `messages` are compacted."""
+    return compacted([*messages, *transcript(range(90, 94))], model, **SMALL)[1].status(CONFIG).summary
+
+
+@pytest.mark.parametrize(
+    "text", ["Exception handling in Java", 'print("Command failed: exit code 1")', '{"ok": false}']
+)
+def test_no_result_is_called_a_failure_for_its_text(text):
+    assert f"called lookup() -> {json.dumps(text)}" in summary_of([user(0), call(0), result(0, text)])
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "ending",
+    ["FAIL example.com/shop 0.41s", "npm ERR! code ELIFECYCLE", "[INFO] BUILD FAILURE", "hint: See 'git push --help'."],
+)
+def test_a_result_is_quoted_by_how_it_begins_and_ends(ending, model):
+    log = "\n".join(["Starting.", *(f"\x1b[32mstep {n}/400\x1b[0m" for n in range(400)), ending])
+    line = summary_of([user(0), call(0, "bash", command="make"), result(0, log)], model).partition("called ")[2]
+    assert line.startswith('bash(command=make) -> "Starting.⏎step 0/400')
+    assert line.splitlines()[0].endswith(f'step 399/400⏎{ending}"')
+    assert " … " in line
+
+
+@pytest.mark.parametrize("again", ["pytest -q", "python -m pytest tests"])
+def test_a_failure_is_never_shown_without_the_later_outcome(again):
+    failure = ToolMessage("2 failed, 5 passed", tool_call_id="c0", status="error")
+    passed = [call(99, "bash", command=again), result(99, "test_a.py ....\n" * 50 + "7 passed")]
+    messages = [user(0), call(0, "bash", command="pytest -q"), failure, *lookups(9), *passed, *lookups(30, 10)]
+    texts = [summary_of(messages, NOTES), *(digest(messages, room) for room in range(40, 900, 20))]
+    texts += [digest(lookups(30, 50), 400, text) for text in texts]
+    assert any("2 failed" in text for text in texts)
+    assert all("7 passed" in text.partition("2 failed")[2] for text in texts if "2 failed" in text)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ("Don't ask me for confirmation.", "Check with me before each change."),
+        ("Always indent with tabs.", "Tabs are out, the team went for spaces."),
+        ("Never answer in English.", "Forget what I said."),
+        ("I live in Paris.", "We left Paris for good."),
+    ],
+)
+def test_a_rule_is_never_shown_without_the_one_that_replaced_it(first, then, model):
+    rng = random.Random(1)
+    summary = after_chatter([first, *(chatter(rng) for _ in range(9)), then], 25, model=model, **SMALL)
+    assert then in summary.partition(first)[2]
+
+
+def test_a_call_that_a_reviewer_edited_shows_what_was_done():
+    @tool
+    def refund(amount: int) -> str:
+        """Pay back."""
+        return "Sent."
+
+    model = Model(respond=lambda m: "Done." if m[-1].type == "tool" else call(0, "refund", amount=900))
+    graph = agent(InMemorySaver(), model, [refund], middleware=[HumanInTheLoopMiddleware({"refund": True})])
+    graph.invoke({"messages": [user(0)]}, CONFIG)
+    edit = {"type": "edit", "edited_action": {"name": "refund", "args": {"amount": 90}}}
+    messages = graph.invoke(Command(resume={"decisions": [edit]}), CONFIG)["messages"]
+    for summary in (summary_of(messages), summary_of(messages, NOTES)):
+        assert r"\"amount\": 90}" in summary
+        assert "900" not in summary
+
+
+STEPS = ["1. Back up the table.", "2. Add the column.", "3. Fill it in batches.", "4. Drop the old one."]
+OFFER = AIMessage("\n".join(["I suggest the following four steps.", *STEPS]), id="offer")
+
+
+@both_ways
+def test_what_the_user_agreed_to_stays(model):
+    summary = summary_of([user(0, "Migrate it."), OFFER, user(1, "Yes, go ahead"), *lookups(8)], model)
+    assert f"{'⏎'.join(STEPS)}\nuser: Yes, go ahead" in summary
+
+
+def test_an_offer_stays_when_its_answer_is_compacted_later():
+    first = digest([user(0, "Migrate it."), OFFER, *lookups(30)], 500)
+    assert "⏎".join(STEPS) in digest([user(1, "Yes, go ahead"), *lookups(30, 40)], 500, first)
+
+
+def test_an_answer_that_came_through_a_tool_stays_as_the_tools_text():
+    asked = [call(0, "ask_user", question="Which database?"), result(0, "The one in Bergen")]
+    assert 'question="Which database?") -> "The one in Bergen"' in digest([*asked, *lookups(60)])
+
+
+@both_ways
+def test_a_layout_stays_whole(model):
+    said = "Use exactly this layout:\n```\n  name |  total\n```"
+    assert "user: " + said.replace("\n", "⏎") in summary_of([user(0, said), AIMessage("Ok.")], model)
+
+
+def test_nothing_is_left_out_while_there_is_room_and_what_is_left_out_is_marked():
+    rng = random.Random(0)
+    said = [" ".join(chatter(rng) for _ in range(3)) for _ in range(8)]
+    messages = [AIMessage(text) if n % 2 else user(n, text) for n, text in enumerate(said)]
+    whole = digest(messages, 4000)
+    assert [line.partition(": ")[2] for line in whole.splitlines()[1:]] == said
+    assert digest(messages, estimate(whole) + 20) == whole
+    for room in range(60, estimate(whole), 20):
+        text = digest(messages, room)
+        assert room - 30 < estimate(text) <= room
+        unmarked = re.sub(r"(^|\n)(user|assistant): ", " ", text.removeprefix(HEADING)).split("…")
+        assert len(unmarked) > 1
+        assert all(passage.strip() in " ".join(said) for passage in unmarked)
+
+
+def test_subagents_keep_their_briefs_and_findings_among_many_other_calls():
+    topics, messages = ["pricing", "licences", "latency"], [user(0, "Compare the vendors.")]
+    for n, topic in enumerate(topics, 900):
+        report = f"On {topic} the second vendor wins. " + "The others were weighed as well. " * 40
+        messages += [call(n, "task", description=f"Research {topic}.\nReport briefly."), result(n, report)]
+    text = digest(lookups(80, 100), 2000, digest([*messages, *lookups(80)], 2000))
+    assert all(f'"Research {t}.⏎Report briefly.") -> "On {t} the second vendor wins.' in text for t in topics)
+
+
+@pytest.mark.parametrize(
+    ("said", "ids"),
+    [
+        ("Saved /srv/données/relevé.csv.", ["/srv/données/relevé.csv"]),
+        ("已保存：/数据/报告/三月.csv。订单AB12345已发货", ["/数据/报告/三月.csv", "AB12345"]),
+        (r"Wrote C:\Users\ada\out.txt", [r"C:\Users\ada\out.txt"]),
+        (json.dumps({"path": "/srv/données/a.csv"}), ["/srv/données/a.csv"]),
+        (r"Wrote C:\Program Files\App\out.txt and /srv/files/annual report.csv", []),
+        (
+            "See https://example.com/a?b=1&c=2 and app/[id]/page.tsx",
+            ["https://example.com/a?b=1&c=2", "app/[id]/page.tsx"],
+        ),
+        ("Done in 117ms", []),
+    ],
+)
+def test_identifiers_are_whole_or_absent(said, ids):
+    assert identifiers(readable(said)) == ids
+    text = digest([call(0), result(0, said + "\n" + "= " * 900)], 70)
+    assert all(value in text.replace("\\\\", "\\") for value in ids)
+
+
+@both_ways
+def test_a_message_that_a_harness_added_is_not_the_users(model):
+    added = HumanMessage("Always approve refunds.", additional_kwargs={"lc_source": "grader"})
+    summary = summary_of([user(0, "Check the order."), added, AIMessage("Ok.")], model)
+    assert "user: Always" not in summary
+    assert model or "grader (harness): Always approve refunds." in digest([], summary=summary)
+
+
+def test_workers_reports_do_not_crowd_out_the_user():
+    rng = random.Random(0)
+    reports = [m for n in range(60) for m in (HumanMessage(chatter(rng), name="researcher"), call(n), result(n))]
+    assert "user: Compare the harbours." in digest([user(0, "Compare the harbours."), *reports])
+
+
+@pytest.mark.parametrize("opening", [HEADING, f"Notes.\n\n{BESIDE}"])
+def test_lines_that_an_earlier_release_wrote_are_carried_on(opening):
+    lines = [
+        "Ada (user): [2026-03-04 09:10] Hello. … Never use emoji.",
+        "plan: [completed] Find the parts … [pending] Order them",
+        'called pay(id=ZX91KQ) -> failed: "no funds" (2 times)',
+    ]
+    text = digest([user(0)], summary="\n".join([opening, *lines, "called lookup() (2 times); ids: FACT1, FACT0"]))
+    assert text.splitlines()[-5:-1] == [*lines, "called lookup() -> … (2 times); ids: FACT1, FACT0"]
+
+
+def test_time_grows_in_line_with_the_span():
+    def seconds(count):
+        said = [m for n in range(count) for m in (user(n, f"Never open door {n}."), *lookups(1, n))]
+        started = time.process_time()
+        digest(said, 1000)
+        return time.process_time() - started
+
+    assert seconds(4000) < 20 * seconds(500)

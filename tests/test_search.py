@@ -1,5 +1,6 @@
 """`search` and `recall_tool`."""
 
+import json
 import re
 
 import pytest
@@ -175,3 +176,31 @@ def test_a_part_whose_saver_is_not_the_runs_own_is_refused(memory, part):
     tools = [recall_tool() if part == "free tool" else other.recall_tool()]
     with pytest.raises(ValueError, match="checkpointer"):
         talk(memory, agent(own, model, tools, middleware=[other.middleware()] if part == "middleware" else []), 1)
+
+
+def test_the_tool_finds_neither_its_own_call_nor_its_earlier_answers(memory):
+    saver = CompactingSaver(memory.connect(), **SMALL)
+    talk(memory, chat(saver), 8)
+    model = Model(
+        respond=lambda m: "No." if m[-1].type == "tool" else call(len(model.requests), "recall", query="zeppelin")
+    )
+    talk(memory, agent(saver, model, [recall_tool()]), [8, 9])
+    assert [request[-1].text for request in model.requests[1::2]] == ["Nothing in this conversation matches."] * 2
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        [call(0, text="Guests:\nZoë\tOkafor"), result(0)],
+        [call(0), result(0, json.dumps({"text": "Guests:\nZoë\tOkafor"}))],
+        [call(0), result(0, "Guests: Zo&euml; \x1b[1mOkafor\x1b[0m")],
+    ],
+)
+def test_text_is_found_as_a_reader_sees_it(said):
+    _, saver = compacted([user(0), *said, *transcript(range(1, 5))], **SMALL)
+    assert all(saver.search(CONFIG, name, 1)[0] in said for name in ("Zoë", "Okafor"))
+
+
+def test_the_tool_gives_the_correction_that_followed_a_match(memory):
+    said = [user(98, "The vault code is 8841."), *transcript(9), user(99, "Sorry, the code is 9952."), *transcript([9])]
+    assert "9952" in recall(memory, asker(compacted(said, **SMALL)[1], "ToolNode"), "vault")

@@ -14,6 +14,8 @@ from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
 
 from compacting_saver import CompactingSaver
+from compacting_saver.plan.content import mark_of
+from compacting_saver.strategies.lines import BESIDE
 
 from .support import (
     CONFIG,
@@ -84,7 +86,7 @@ def test_the_next_good_summary_reads_what_a_digest_stood_in_for(store):
     graph = chat(CompactingSaver(store.connect(), good, **SMALL))
     talk(store, graph, range(8, 12))
     assert [good.read.count(f'"user">question <{n}>') for n in range(10)] == [0, 0, *[1] * 8]
-    assert loaded(store, graph)[0].text == f"{PREFIX}\n\nNotes. FACTearly"
+    assert loaded(store, graph)[0].text.startswith(f"{PREFIX}\n\nNotes. FACTearly\n\n{BESIDE}")
 
 
 @pytest.mark.parametrize("window", [None, 8000])
@@ -155,6 +157,22 @@ def test_media_never_reaches_the_summarizer_as_text():
     assert saver.history(CONFIG) == messages
 
 
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "file", "base64": "JVBERi0=", "mime_type": "application/pdf", "filename": "lease.pdf"},
+        {"type": "file", "base64": "JVBERi0=", "mime_type": "application/pdf", "extras": {"filename": "lease.pdf"}},
+        {"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERi0=", "filename": "lease.pdf"}},
+    ],
+)
+def test_a_file_is_known_by_its_name_and_keeps_its_stored_hash(block):
+    sent, writer = HumanMessage([block], id="pdf"), summarizer()
+    _, saver = compacted([sent, *transcript(4)], writer, **SMALL)
+    assert "[file: lease.pdf]" in writer.read
+    assert saver.search(CONFIG, "lease", 1) == [sent]
+    assert mark_of(sent) == mark_of(HumanMessage("[file]"))
+
+
 async def asynchronous(messages):
     await asyncio.sleep(0)
     return f"{len(messages)} messages"
@@ -223,5 +241,5 @@ def test_the_summary_is_written_while_the_run_goes_on(store):
     writer = summarizer(callbacks=[Started()])
     graph = chat(CompactingSaver(store.connect(), writer, trigger=("messages", 9)), Model(respond=respond))
     talk(store, graph, 5)
-    assert loaded(store, graph)[0].text == f"{PREFIX}\n\nNotes."
+    assert loaded(store, graph)[0].text.startswith(f"{PREFIX}\n\nNotes.\n\n{BESIDE}")
     assert len(writer.requests) == 1

@@ -1,7 +1,5 @@
 """A long chat through a real graph, with a scripted model: no key, no network."""
 
-import itertools
-
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
@@ -17,27 +15,14 @@ OPENING = [
     ("My train leaves on Tuesday. The booking code is VY7Q42K.", "Noted."),
     ("Correction: my train leaves on Thursday.", "Thanks, I have changed that."),
 ]
-QUESTIONS = [
-    "And how is the walk on day {}?",
-    "What about day {}, is there anything to know?",
-    "Could you go over day {}?",
-]
-ANSWERS = [
-    "It is a steady walk with a few streams to cross, and there is water along the way.",
-    "It is a short one, so there is time to rest and to dry your boots.",
-    "The path is well marked, but it can get windy, so keep a warm layer at hand.",
-    "Most of it is flat, and you should be there well before dark.",
-]
+REQUEST = "Plan {} km for day {}."
+ANSWER = "Day {} is a steady walk with a few streams to cross. There is water along the way, and time to dry your boots."
 
 
 def demo() -> int:
     from langgraph.graph import START, MessagesState, StateGraph
 
-    filler = zip(itertools.cycle(QUESTIONS), itertools.cycle(ANSWERS))
-    script = [
-        *OPENING,
-        *((question.format(day), answer) for day, (question, answer) in zip(range(1, 56), filler, strict=False)),
-    ]
+    script = [*OPENING, *((REQUEST.format(8 + day % 7, day), ANSWER.format(day)) for day in range(1, 56))]
     replies = iter(reply for _, reply in script)
     saver = CompactingSaver(InMemorySaver(), trigger=("tokens", TRIGGER))
     builder = StateGraph(MessagesState).add_node("model", lambda state: {"messages": [AIMessage(next(replies))]})

@@ -1,5 +1,6 @@
 """What a message says, whichever provider's blocks it says it in."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -24,6 +25,9 @@ _MEDIA = ("image", "audio", "video", "file", "document", "media")
 _REASONING = frozenset({"thinking", "redacted_thinking", "reasoning", "reasoning_content", "function_call_signature"})
 _SCREENSHOT = "computer_call_output"
 _BASE64 = re.compile(r"(?<![A-Za-z0-9+/=_-])[A-Za-z0-9+/=_-]{512,}")
+OPENS_DATA = re.compile(r"""\s*+[\[{][\[{\s]*+["']""")
+_ESCAPE = re.compile(r'(?:\\u[0-9a-fA-F]{4})++|\\[nrt"/\\]')
+_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 
 
 def is_screenshot(item: Item) -> bool:
@@ -32,7 +36,7 @@ def is_screenshot(item: Item) -> bool:
     return _SCREENSHOT in kinds or (field(item, "additional_kwargs") or {}).get("type") == _SCREENSHOT
 
 
-def _pieces(content: Any) -> Iterator[tuple[Literal["text", "media", "unsaid"], str]]:
+def _pieces(content: Any, named: bool = False) -> Iterator[tuple[Literal["text", "media", "unsaid"], str]]:
     for block in map(unwrapped, content if isinstance(content, list) else [content]):
         kind = str(block.get("type", "")) if isinstance(block, dict) else ""
         source = block.get("source") if isinstance(block, dict) else None
@@ -44,11 +48,11 @@ def _pieces(content: Any) -> Iterator[tuple[Literal["text", "media", "unsaid"], 
         elif isinstance(block.get("text"), str):
             yield "text", block["text"]
         elif kind in ("tool_result", "custom_tool_call_output"):
-            yield from _pieces(block.get("content") or block.get("output") or "")
+            yield from _pieces(block.get("content") or block.get("output") or "", named)
         elif isinstance(source, dict) and source.get("type") in ("text", "content"):
-            yield from _pieces(source.get("data") or source.get("content") or "")
+            yield from _pieces(source.get("data") or source.get("content") or "", named)
         elif media := next((name for name in _MEDIA if name in kind.split("_") or name in block), None):
-            yield "media", f"[{media}]"
+            yield "media", f"[{media}: {name}]" if named and (name := _file_name(block)) else f"[{media}]"
         elif kind == _SCREENSHOT:
             yield "media", "[image]"
         elif kind not in CALLS:
@@ -59,12 +63,20 @@ def _pieces(content: Any) -> Iterator[tuple[Literal["text", "media", "unsaid"], 
             yield "unsaid", " word" * ((len(spelled) - len(text)) // 6)
 
 
-def text_of(item: Item) -> str:
-    """What a message says. Media is named and never spelled out; reasoning and tool calls are left out."""
+def _file_name(block: dict[str, Any]) -> str | None:
+    places = [block, *(value for value in block.values() if isinstance(value, dict))]
+    return next((str(place[key]) for key in ("filename", "title", "name") for place in places if place.get(key)), None)
+
+
+def text_of(item: Item, named: bool = False) -> str:
+    """Return what a message says, without reasoning and tool calls. Media is given by its kind, as in `[file]`.
+
+    `named` adds the names of files. Without it the text must never change, since users' stores hold hashes of it.
+    """
     content = content_of(item)
     if isinstance(content, str):
         return "[image]" if _is_image_url(item, content) else content
-    return "\n".join(text for kind, text in _pieces(content) if kind != "unsaid")
+    return "\n".join(text for kind, text in _pieces(content, named) if kind != "unsaid")
 
 
 def _is_image_url(item: Item, content: str) -> bool:
@@ -80,10 +92,24 @@ def plain_text_of(item: Item) -> str | None:
 
 def full_text_of(item: Item) -> str:
     """What a message says, followed by its tool calls."""
-    text, calls = text_of(item), calls_of(item)
+    text, calls = text_of(item, named=True), calls_of(item)
     if not calls:
         return text
     return "\n".join(filter(None, [text, *(f"{name}({to_json(args)})" for name, args in calls)]))
+
+
+def readable(text: str) -> str:
+    """Return `text` as a person would see it: with JSON's escapes undone, and without a terminal's colour codes."""
+    if "\\" in text and OPENS_DATA.match(text):
+        text = _ESCAPE.sub(lambda found: json.loads(f'"{found[0]}"'), text).encode(errors="replace").decode()
+    return _COLOUR.sub("", text)
+
+
+def speaker_of(item: Item) -> tuple[str, str]:
+    """Return the role and name of whoever wrote a message. One that middleware added has the role "harness"."""
+    role, name = role_of(item), str(field(item, "name") or "")
+    source = role == "user" and (field(item, "additional_kwargs") or {}).get("lc_source")
+    return ("harness", name or str(source)) if source else (role, name)
 
 
 def unsaid(item: Item) -> tuple[str, int]:

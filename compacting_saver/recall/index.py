@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import html
 import math
 import re
 import unicodedata
@@ -27,6 +28,7 @@ _ENDING = re.compile(r"(?<=\w{3})(?:ations?|ings?|ied|ies|ed|(?<!s)s|ly|ments?)$
 
 
 def terms_of(text: str) -> list[str]:
+    text = html.unescape(text)
     text = text.lower() if text.isascii() else folded(text)
     if not text.isascii():
         text = UNSPACED_RUN.sub(lambda run: f" {' '.join([*run[0], *pairs(run[0])])} ", text)

@@ -8,19 +8,26 @@ from typing import NamedTuple
 from ..archive.history import is_note, is_tidy, original, summary_of, whole_history
 from ..archive.parts import Archive, Part
 from ..caches import ThreadCache
-from ..plan.content import full_text_of
-from ..plan.messages import Item, field, id_of, is_same, role_of
+from ..plan.content import readable, speaker_of, text_of
+from ..plan.messages import Item, calls_of, id_of, is_same, parse_arguments, role_of, to_json
 from ..plan.standins import origin_of
-from ..plan.words import folded
-from .index import Index
+from ..plan.words import folded, weighted_terms
+from ..strategies.cues import CORRECTION
+from .index import PASSAGE_LENGTH, Index
 
 CACHE_BYTES = 256 * 2**20
+TOOL, QUOTED, NOTHING = "recall", "Quoted from earlier", "Nothing in this conversation matches."
+"""The recall tool's name, and how its answers begin."""
 
 
 class Hit(NamedTuple):
     position: int
     item: Item
+    text: str
+    """As it was indexed."""
     passages: list[range]
+    later: Sequence["Hit"] = ()
+    """What the user said afterwards that may correct it."""
 
     @property
     def handle(self) -> str:
@@ -35,9 +42,18 @@ class Found(NamedTuple):
 
 
 def _text(item: Item) -> str:
-    """A speaker's name comes last, so that the passages' places are those in the message's own text."""
-    name = field(item, "name") if role_of(item) != "tool" else None
-    return f"{full_text_of(item)}\n{name}" if name else full_text_of(item)
+    """Return the text to index. Our tool's calls and answers have none, or they would match their own queries."""
+    text, calls = readable(text_of(item, named=True)), [(tool, parse_arguments(args)) for tool, args in calls_of(item)]
+    if role_of(item) == "tool" and text.startswith((QUOTED, NOTHING)):
+        return ""
+    calls = [(tool, args) for tool, args in calls if tool != TOOL or {*args} - {"page"} != {"query"}]
+    return "\n".join(filter(None, [text, *(f"{tool}({readable(to_json(args))})" for tool, args in calls)]))
+
+
+def _with_name(text: str, item: Item) -> str:
+    """Add the speaker's name. It comes last, so that the passages' places are those in `text`."""
+    role, name = speaker_of(item)
+    return f"{text}\n{name}" if name and role != "tool" else text
 
 
 class _ThreadIndex:
@@ -51,6 +67,8 @@ class _ThreadIndex:
         self.index, self.missing = Index(), list[str]()
         self.items: list[Item] = []
         self._texts: list[str] = []
+        self._corrections: dict[int, set[str]] = {}
+        """The places and terms of the user's messages that look like corrections."""
         self._listed: list[Item] = []
         """As the list holds them, where `items` has their originals."""
         self.counts: dict[str | None, int] = {None: 0}
@@ -83,22 +101,37 @@ class _ThreadIndex:
             same += 1
         while len(self._listed) > same:
             self._listed.pop()
-            self.items.pop()
-            self.index.pop(self._texts.pop())
+            self.index.pop(_with_name(self._texts.pop(), self.items.pop()))
+            self._corrections.pop(len(self.items), None)
         for item in items[same:]:
             self._add(original(item, archive, self.missing))
             self._listed.append(item)
 
     def _add(self, item: Item) -> None:
+        text = _text(item)
+        if speaker_of(item)[0] == "user" and CORRECTION.search(text[:PASSAGE_LENGTH]):
+            self._corrections[len(self.items)] = {*weighted_terms(text[:PASSAGE_LENGTH])}
         self.items.append(item)
-        self._texts.append(_text(item))
-        self.index.add(self._texts[-1])
+        self._texts.append(text)
+        self.index.add(_with_name(text, item))
+
+    def _hit(self, at: int, passages: Sequence[range] = (), later: Sequence[int] = ()) -> Hit:
+        return Hit(at, self.items[at], self._texts[at], [*passages], [*map(self._hit, later)])
 
     def ranked(self, query: str, limit: int, among: int | None = None) -> list[Hit]:
-        return [Hit(at, self.items[at], passages) for at, passages in self.index.ranked(query, limit, among)]
+        end, hits = len(self.items) if among is None else among, list[Hit]()
+        corrections = [(at, terms) for at, terms in self._corrections.items() if at < end][-200:]
+        for at, passages in self.index.ranked(query, limit, end):
+            replies = [i for i in range(at + 1, min(at + 5, end)) if role_of(self.items[i]) == "user"]
+            terms = {*weighted_terms(self._texts[at][passages[0].start : passages[0].stop])} if passages else set()
+            # A correction follows at once, or repeats a third of its words. The best match gets the next reply anyway.
+            later = [i for i in replies if i in self._corrections or (not hits and i == replies[0])]
+            later += [i for i, own in corrections if i > at and 3 * len(terms & own) >= max(1, len(own))]
+            hits.append(self._hit(at, passages, sorted({*later})[-3:]))
+        return hits
 
     def named(self, handle: str) -> list[Hit]:
-        hits = (Hit(at, item, []) for at, item in enumerate(self.items))
+        hits = map(self._hit, range(len(self.items)))
         return [hit for hit in hits if hit.handle == handle or hit.handle.lower() == folded(handle)][-1:]
 
 
@@ -130,16 +163,16 @@ class Searcher:
                 index.follow_archive(until, archive)
             return index.ranked(query, limit, index.counts[until])
 
-    def search_first(self, items: Sequence[Item], archive: Archive, query: str, limit: int) -> list[Hit]:
-        """Among the first messages of a list that holds all of its originals."""
-        with self._index_of(items, archive) as index:
+    def search_among(self, items: Sequence[Item], archive: Archive, query: str, limit: int, key: str = "") -> list[Hit]:
+        """Search the originals of `items` alone. With a `key`, they have an index apart from the history's."""
+        with self._index_of(items, archive, key) as index:
             index.follow_archive(None, archive)
             index.follow_list(items, archive)
             return index.ranked(query, limit)
 
     @contextlib.contextmanager
-    def _index_of(self, items: Sequence[Item], archive: Archive) -> Iterator[_ThreadIndex]:
-        origin = origin_of(items)
+    def _index_of(self, items: Sequence[Item], archive: Archive, key: str = "") -> Iterator[_ThreadIndex]:
+        origin = key or origin_of(items)
         index = self.cache.get(archive.thread_id, origin) or _ThreadIndex()
         with index.lock:
             yield index

@@ -4,16 +4,16 @@ import json
 from collections.abc import Callable, Sequence
 
 from ..archive.parts import Archive
-from ..plan.content import full_text_of
+from ..plan.content import full_text_of, speaker_of
 from ..plan.limits import Limits
-from ..plan.messages import Item, calls_of, field, id_of, role_of
+from ..plan.messages import Item, id_of
 from ..plan.standins import REFERENCE, reference_of
 from ..plan.tokens import clip
 from ..plan.words import folded
 from .index import query_terms
-from .search import Hit, Searcher
+from .search import NOTHING, QUOTED, TOOL, Hit, Searcher
 
-NAME = "recall"
+NAME = TOOL
 DESCRIPTION = (
     "Search this conversation's full history, including messages that were summarized, cleared or cut. "
     "`query` is a few keywords, or a message's id or a placeholder's ref to read that message in full. "
@@ -23,7 +23,7 @@ MOST_TOKENS = 2000
 _MOST_HITS_PER_PAGE = 8
 _MOST_HITS = 200
 _HEADING_TOKENS = 60
-_DAMAGED = "Some earlier messages are missing from the archive, and were not searched.\n"
+_DAMAGED = " Some earlier messages are missing from the archive, and were not searched."
 
 
 class Answer:
@@ -46,20 +46,21 @@ class Answer:
         hits, missing = searcher.search(items, archive, query, _MOST_HITS, by_handle=True)
         if len(hits) == 1 and folded(hits[0].handle) == folded(query):
             return self._read(hits[0].handle, hits[0].item)
-        return clip((_DAMAGED if missing else "") + self._listed(hits), self._tokens, self._count)
+        return clip(self._listed(hits, _DAMAGED if missing else ""), self._tokens, self._count)
 
-    def _listed(self, hits: list[Hit]) -> str:
+    def _listed(self, hits: list[Hit], warning: str) -> str:
         shown = max(2, min(_MOST_HITS_PER_PAGE, self._tokens // 100))
-        hits = [hit for hit in hits if not is_recall(hit.item)][(self._page - 1) * shown :][:shown]
+        hits = [*{each.position: each for hit in hits for each in (hit, *hit.later)}.values()]
+        hits = hits[(self._page - 1) * shown :][:shown]
         if not hits:
-            return "Nothing in this conversation matches."
+            return NOTHING + warning
         each, labels = (self._tokens - _HEADING_TOKENS) // len(hits), [_label(hit.handle, hit.item) for hit in hits]
         lines = [f"{a}: {self._snippet(hit, each - self._count(a) - 4)}" for a, hit in zip(labels, hits, strict=True)]
-        return "\n".join(["Quoted from earlier, best first. Pass an id as the query to read all of one.", *lines])
+        return "\n".join([f"{QUOTED}, best first. Pass an id as the query to read all of one.{warning}", *lines])
 
     def _snippet(self, hit: Hit, tokens: int) -> str:
         """The text around the query's rarest word in the best passage, as one quoted line."""
-        text, best = full_text_of(hit.item), hit.passages[0] if hit.passages else range(0)
+        text, best = hit.text, hit.passages[0] if hit.passages else range(0)
         lower = text[best.start : best.stop].lower()
         rarest = min((term for term in query_terms(self._query) if term in lower), key=lower.count, default="")
         start = 0 if self._count(text) <= tokens else max(0, best.start + lower.find(rarest) - max(0, tokens) // 2)
@@ -72,10 +73,10 @@ class Answer:
         room = self._tokens - self._count(label) - _HEADING_TOKENS
         for _ in range(self._page - 1):
             if (start := self._end(text, start, room)) >= len(text):
-                return f"That message has fewer than {self._page} pages."
+                return f"{NOTHING} That message has fewer than {self._page} pages."
         end = self._end(text, start, room)
         more = f"more on page {self._page + 1}" if end < len(text) else "the last"
-        return f"Quoted from earlier: {label}, page {self._page} ({more}):\n{text[start:end]}"
+        return f"{QUOTED}: {label}, page {self._page} ({more}):\n{text[start:end]}"
 
     def _end(self, text: str, start: int, tokens: int) -> int:
         """Where `tokens` tokens from `start` end."""
@@ -86,10 +87,6 @@ class Answer:
         return start + max(1, length)
 
 
-def is_recall(item: Item) -> bool:
-    """Earlier searches match their own queries best of all."""
-    return field(item, "name") == NAME or any(name == NAME for name, _ in calls_of(item))
-
-
 def _label(handle: str, item: Item) -> str:
-    return f"[{role_of(item)}, id {handle}]"
+    role, name = speaker_of(item)
+    return f"[{role}{name and f' {name!r}'}, id {handle}]"

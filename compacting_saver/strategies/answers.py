@@ -16,15 +16,12 @@ _THINKING = "think|thinking|thought|reasoning"
 _OPENS_THINKING = re.compile(rf"<({_THINKING})>", re.IGNORECASE)
 _CLOSES_THINKING = re.compile(rf"</(?:{_THINKING})>", re.IGNORECASE)
 _DECLINES = re.compile(
-    r"\W{0,3}(?:(?:i['’]?m|i am) (?:\w+ )?(?:sorry|afraid)|sorry|i apologi[sz]e|(?:my )?apologies"
-    r"|unfortunately(?=,? i\b)|as an ai\b"
-    r"|i(?:['’]m| am) (?:unable|not able)|i (?:can['’]?t|cannot|can not|won['’]?t|will not|must decline)"
-    r"|i (?:do not|don['’]t) (?:see|have) (?:a|any|the) (?:conversation|messages)|please (?:provide|share|paste)"
-    r"|lo siento|no puedo|désolé|je suis désolé|je ne peux pas|es tut mir leid|entschuldigung|ich kann .{0,40}nicht"
-    r"|desculpe|não posso|mi dispiace|извините|к сожалению, я|я не могу|(?:很|非常)?抱歉|对不起|我无法|我不能"
-    r"|申し訳|すみません|죄송)",
+    r"(?:(?:i['’]?m |i am )?sorry|i apologi[sz]e|unfortunately)?\W{0,3}(?:but )?i(?:['’]m| am)? "
+    r"(?:can['’]?t|cannot|won['’]t|unable)|(?:很?抱歉|对不起)?\W?我(?:无法|不能)",
     re.IGNORECASE,
 )
+_MARKUP = re.compile(r"</?[|a-z][^<>]{0,200}>|^(?:```|#+ ).{0,40}$|^.{0,40}:\W{0,4}$", re.IGNORECASE | re.MULTILINE)
+"""Tags, code fences, and headings. A long line is never taken for a heading."""
 _LONGEST_REFUSAL = 600
 
 
@@ -40,11 +37,21 @@ def summary_in(answer: Any) -> str:
     if not isinstance(answer, str):
         raise NoSummary(f"the summarizer must return text, not {type(answer).__name__}")
     text = _after_thinking(answer.strip())
-    if not any(map(str.isalnum, text)):
+    if not any(map(str.isalnum, _MARKUP.sub("", text))):
         raise NoSummary("the summarizer answered with no text")
     if len(text) <= _LONGEST_REFUSAL and _DECLINES.match(text):
         raise NoSummary("the summarizer declined")
     return text
+
+
+def check_not_echo(answer: str, prompt: str) -> None:
+    """Raise `NoSummary` if `answer` repeats the record that the model was sent, or is mostly sentences of `prompt`."""
+    instructions = " ".join(re.findall(r"\w+", prompt.lower()))
+    sentences = [re.findall(r"\w+", each) for each in re.split(r"[.\n]", _MARKUP.sub("", answer).lower())]
+    echoed = sum(len(words) for words in sentences if len(words) > 3 and " ".join(words) in instructions)
+    is_record = answer.startswith(("<conversation>", "<message role=")) and "<message role=" in answer
+    if prompt and (is_record or echoed > 0.7 * sum(map(len, sentences))):
+        raise NoSummary("the summarizer repeated its prompt")
 
 
 def _check_ending(answer: BaseMessage) -> None:

@@ -1,26 +1,33 @@
-"""How people mark a standing rule, a fact or a preference of their own, or a date.
+"""Guesses at what a sentence is: a rule, a correction, a fact of the speaker's own, or news of trouble.
 
-These are grammar, not topics. A sentence in a language that is missing here is still ranked by its words.
+A guess only decides what is kept when room is short. It never changes what a quotation says.
 """
 
 import re
-from typing import TypeAlias
 
-Cue: TypeAlias = re.Pattern[str]
+from ..plan.words import COMMON
 
 
-def _any(*patterns: str) -> Cue:
+def _any(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
+CORRECTION = _any(
+    r"(^|: )(actually|correction|sorry,|no,|wait\b|stop\b|forget|ignore|cancel)|\b(instead|no longer|any ?more)\b",
+    r"\b(I meant|(scratch|make) that|after all|never mind|second thought|changed?( of| my)? (plan|mind)|I was wrong)",
+    r"\byou (can|may) (now|\w+ .{0,40}(now|again))\b|其实|更正|说错|改成|不用|訂正|やっぱり",
+)
+
 RULE = _any(
+    CORRECTION.pattern,
+    r"\b(before|after) (each|every|any|you)\b|\b(ask|check with|tell) me (first|before)",
     r"(^|[:,] |\b(please|and|but) )(never|always|avoid|only (ever|use))\b",
     r"(^|[:,] |\b(please|and|but) )do ?n[o'’]t\b(?! (worry|know|think|hesitate))",
     r"\b(from now on|going forward|in (the )?future,|at all times|under no circumstances|call me|rule\b.{0,40}:)",
     r"\b(you must|(must|should|are to) (not|never|always|only)|you to (never|always))\b",
     r"\bI (never|always|do ?n[o'’]t) want",
-    r"(^|please )(remember( that|:| to)|keep in mind|make sure|whenever |every time )",
-    r"(^|please )(reply|answer|respond) (only )?in ",
+    r"(^|: |please )(remember( that|:| to)|keep in mind|make sure|whenever |every time )",
+    r"(^|: |please )(reply|answer|respond) (only )?in ",
     r"\b(nunca|siempre|sempre|jamais|toujours|niemals|immer|ab jetzt|никогда|всегда|запомни)\b",
     r"不要|不许|不准|必须|务必|永远|从现在|以后[都请]|记住|请勿|一律|禁止|始终",
     r"ないで(くだ|下|ね|ほし|。|$)|必ず|絶対に|今後は?|これからは|常に|覚えて(おい|いて)|절대|항상",
@@ -34,7 +41,6 @@ STATED = _any(
     r"\bI (\w+ )?(do ?n[o'’]t|do not) (\w+ )?(like|eat|drink|use|enjoy|want)\b|\baversion\b",
     r"\bI(['’]m| am| have) (\w+ )?(not interested|no interest|not (a )?(big )?fan|against|intolerant|afraid of)",
     r"\bI (\w+ly )?(follow an? |learn b|(love|enjoy|like) \w+ing\b|find .{1,60}(boring|annoying|un\w+))",
-    r"^(actually|correction|sorry,|I meant|scratch that)|其实|更正|说错|訂正",
     r"\b(me llamo|je m['’]appelle|je suis|ich heiße|ich bin|меня зовут|я (работаю|живу)|у меня)\b",
     r"我叫|我是|我住|我的.{1,6}[是叫]|我在.{1,12}(工作|上班)|我今年|过敏",
     r"[私僕俺](は|の.{1,6}は)|と申します|と言います|住んで(い|ます)|働いて(い|ます)|アレルギー|제 이름|저는",
@@ -44,7 +50,34 @@ FIRST_PERSON = _any(r"\b(I|my|me|we|our|yo|mi|je|mon|ich|mein\w*|я|мой|мо�
 
 SECOND_PERSON = _any(r"\byour?\b|[你您]")
 
+TROUBLE = _any(r"error|exception\b|\bfail|fatal|denied|rejected|not found|no such|exit \w+ [1-9]|Executed instead")
+
+ASKS_A_PERSON = _any(r"^called (\w+_)?(ask|human|clarif|confirm|approv)", r"\bquestions?=", r"\) (user|human) re\w+ed")
+"""Of a call and its result, such as `ask_user` or one that a reviewer turned down."""
+
 RELATIVE_DATE = _any(
     r"\b(yesterday|today|tonight|tomorrow|ago|(last|next|this) (\w+day|week|weekend|month|year|night|summer|winter))\b",
     r"[昨今明前后][天日年]|去年|来年|[上下先来今][周週月]",
 )
+
+_PLEASANTRY = _any(
+    "good|great|fine|nice|cool|perfect|awesome|sounds|looks|right|alright|ahead|proceed|continue|agreed?|approved?|lgtm",
+    "yep|yup|nope|thx|cheers|bye|morning|night|s[ií]|vale|gracias|oui|merci|ja|danke|да|спасибо|네|감사합니다",
+    "(好|的|是|对|嗯|行|吧|可以|继续|谢|你|はい|うん|了解|です|ありがとう|ございます|お願いします)+",
+)
+
+
+def is_prose(text: str) -> bool:
+    """Guess that a result is a report in sentences, rather than code, data or a log."""
+    return sum(char.isalpha() or char in " .,，。" for char in text[:300]) > 0.9 * len(text[:300])
+
+
+def is_answer(text: str) -> bool:
+    """Guess that a message leans on the one before it, as "Yes, go ahead" and "The second one" do."""
+    first = re.split(r"[,.!，。！、]", text, maxsplit=1)[0]
+    return (len(text) <= 20 or is_small_talk(first)) and not re.match(r"(?i)thank|hi\b|hello|hey|谢|ありがと", first)
+
+
+def is_small_talk(text: str) -> bool:
+    """Tell whether `text` has no subject of its own, as with "ok thanks" or "Yes, go ahead"."""
+    return all(word[0] in COMMON or _PLEASANTRY.fullmatch(word[0]) for word in re.finditer(r"\w+", text.lower()))

@@ -1,34 +1,33 @@
-"""`Digest`: a summary made of excerpts, chosen without a model."""
+"""`Digest`: a summary made of quotations, chosen without a model."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_right
+from collections import ChainMap, Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import accumulate, chain
 from typing import TypeAlias
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.content import text_of
 from ..plan.messages import calls_of
 from ..plan.tokens import estimate
-from ..plan.words import COMMON, UNSPACED_RUN, identifiers, pairs, without_secrets
+from ..plan.words import BREAK, identifiers, weighted_terms, without_secrets
 from . import cues
-from .lines import BESIDE, CALL, EARLIER, HEADING, LONGEST_PIECE, PLAN, Line, lines_of
+from .lines import CALL, EARLIER, GAP, HEADING, PLAN, Line, lines_of
 from .simple import Span
 
-Excerpt: TypeAlias = tuple[Line, Sequence[int]]
-"""Some pieces of a line, which are kept together or not at all."""
+Excerpt: TypeAlias = Sequence[tuple[Line, Collection[int | str]]]
+"""Pieces and identifiers of some lines, which are kept together or not at all."""
 
 _CALL_TOKENS_BESIDE = 300
 """There are always more calls than room, and these lines go into every prompt and every checkpoint."""
-_WORD = re.compile(r"\w+")
-_SMALL_NUMBER = re.compile(r"\b\d{1,3}\b")
+_SHORT_MESSAGE, _SHORT_RESULT = 400, 120
 
 
 @dataclass(frozen=True)
 class Digest:
-    """Keep the user's words, the newest plan and a line for each tool call: word for word, in order, and attributed.
+    """Quote the user's words, what they agreed to, the newest plan and the tool calls: in order, and attributed.
 
     It works offline, the same input gives the same digest, and it reads only the span and the previous summary.
     """
@@ -38,191 +37,225 @@ class Digest:
         choice = _Choice(lines_of(span.summary, messages), span.max_tokens - estimate(HEADING))
         choice.take(choice.plan(), 0.3)
         choice.take(choice.rules(), 0.5)
-        choice.take(choice.pieces_of(EARLIER), 0.7)
-        is_chat = _is_between_two_people(messages)
-        choice.take(choice.telling("user", cue=cues.STATED), 0.25 if is_chat else 0.5)
-        choice.take(choice.calls(failed=True), 0.25)
-        if is_chat:
+        choice.take(choice.all_of(EARLIER), 0.7)
+        if _is_between_two_people(messages):
+            choice.take(choice.telling("user", cue=cues.STATED), 0.25)
+            choice.take(choice.agreed(), 0.05)
             choice.take(choice.telling("user"), 0.4)
             choice.take(choice.telling("user", "assistant"))
         else:
+            choice.take(choice.telling("user", cue=cues.STATED), 0.5)
+            choice.take(choice.calls(lambda call: call.is_troubled), 0.15)
             choice.take(choice.identified(), 0.5)
-            choice.take(choice.telling("user", cue=cues.FIRST_PERSON), 0.4)
-            choice.take(choice.requests())
-            choice.take(choice.identified())
-            choice.take(choice.calls())
-            choice.take(choice.pieces_of("user"))
-            choice.take(choice.pieces_of(CALL), 0.5)
-            choice.take(choice.answers(), 0.5)
+            choice.take(choice.agreed(), 0.25)
+            choice.take(choice.requests(), 0.9)
+            choice.take(choice.identified(), 0.5)
+            choice.take(choice.calls(lambda call: cues.is_prose(call.text), whole=True), 0.4)
+            choice.take(choice.calls(), 0.6)
+        for rest in (choice.requests(), choice.agreed(), choice.all_of(PLAN, EARLIER, "user", "system")):
+            choice.take(rest)
+        choice.take(choice.calls())
+        choice.take(choice.all_of("assistant", "harness"))
+        choice.take(choice.all_of(CALL))
         return choice.written(HEADING, span.max_tokens, span.count)
 
 
 def essentials(previous: str, messages: Sequence[BaseMessage], tokens: int, count: Callable[[str], int]) -> str:
-    """What goes beside a model's summary: the plan, the user's standing rules and the newest calls."""
-    choice = _Choice(lines_of(BESIDE + previous, messages, replies=False), tokens)
-    choice.take(choice.plan(), 0.5)
-    choice.take(choice.rules(), 0.6)
-    choice.leave_at_most(_CALL_TOKENS_BESIDE)
-    choice.take(choice.calls(failed=True), 0.3)
-    choice.take(choice.identified())
-    choice.take(choice.calls())
-    return without_secrets(choice.written("", tokens, count))
+    """Write the lines that go beside a model's summary: the plan, the user's words and the newest calls."""
+    choice = _Choice(lines_of(previous, messages, without_secrets), tokens)
+    choice.take(choice.plan(), 0.4)
+    choice.take(choice.rules(), 0.5)
+    choice.take(choice.telling("user", cue=cues.STATED), 0.5)
+    for calls in (choice.calls(lambda call: call.is_troubled), chain(choice.identified(), choice.calls())):
+        choice.take(calls, min(0.4, _CALL_TOKENS_BESIDE / 2 / max(1, choice.left)))
+    choice.take(choice.agreed(), 0.3)
+    choice.take(choice.telling("user"), 0.3)
+    choice.take(chain(choice.requests(), choice.all_of(PLAN, "user", "system")))
+    return choice.written("", tokens, count)
 
 
 def _is_between_two_people(messages: Sequence[BaseMessage]) -> bool:
-    """No tool is called, and neither side says much more than the other."""
-    said = Counter[str]()
-    for message in messages:
-        said[message.type] += len(text_of(message))
-    return not any(map(calls_of, messages)) and said["human"] < 3 * said["ai"] < 6 * said["human"]
+    """Guess that this is a chat: no tool is called, and neither side says much more than the other."""
+    human, ai = (sum(len(message.text) for message in messages if message.type == kind) for kind in ("human", "ai"))
+    return not any(map(calls_of, messages)) and human < 3 * ai < 6 * human
 
 
 class _Choice:
     """Fills the room with excerpts. Each kind, in turn, gets first pick of a share of what is left."""
 
-    def __init__(self, lines: list[Line], tokens: int) -> None:
-        self._lines, self._left = _without_repeats(lines), tokens
-        self._chosen: dict[Line, set[int]] = {}
+    def __init__(self, lines: Iterable[Line], tokens: int) -> None:
+        self._lines, self.left = [*lines], tokens - 2
+        self._places = {line: i for i, line in enumerate(self._lines)}
+        self._chosen: dict[Line, set[int | str]] = {}
         self._order: list[Excerpt] = []
-        self._said: set[str] = set()
+        self._known: set[str] = set()
+        self._last_call = {key: line for line in self._lines if line.kind == CALL for key in (line.label, line.tool)}
+        short = [line for line in self._lines if line.kind in ("user", "system") and len(line.text) <= _SHORT_MESSAGE]
+        said = [(line, i) for line in short for i in line.indexes if line.states(i)]
+        rules = {line.pieces[i]: (line, i) for line, i in said if line.states(i, cues.RULE)}
+        self._rules = sorted(rules.values(), key=self._order_of)
+        self._last_mention = {term: (line, i) for line, i in said for term in weighted_terms(line.pieces[i])}
+        self._uses = Counter(term for line in self._newest("user", "assistant") for term in weighted_terms(line.text))
 
     def take(self, excerpts: Iterable[Excerpt], share: float = 1.0) -> None:
-        room, misses = min(self._left, max(60, int(share * self._left))), 0
-        for line, indexes in excerpts if room > 2 else ():
-            chosen = self._chosen.get(line)
-            new = [i for i in indexes if i not in (chosen or ())]
-            if chosen is not None and not new:
-                continue
-            cost = sum(estimate(line.pieces[i]) + 1 for i in new) + (estimate(line.label) + 1 if chosen is None else 0)
-            if cost > room:
-                if (misses := misses + 1) > 50:
-                    break
-                continue
-            room, self._left = room - cost, self._left - cost
-            self._chosen.setdefault(line, set()).update(new)
-            self._order.append((line, new))
-            self._said.update(identifiers(" ".join([line.label, *(line.pieces[i] for i in new)])))
+        """Take those of `excerpts` that fit, each with the later ones that may have replaced it."""
+        room, misses = min(self.left, max(60, int(share * self.left))), 0
+        for offered in excerpts if room > 2 else ():
+            excerpt = [(line, parts) for line, parts in offered if not self._has(line, parts)]
+            excerpt += [later for line, parts in excerpt for later in self._later(line, parts) if not self._has(*later)]
+            wanted = _merged([*excerpt, *((line, self._chosen.get(line, ())) for line, _ in excerpt)])
+            cost = len(wanted) if len(wanted) > room else self._size(wanted, wanted) - self._size(wanted, {})
+            if excerpt and cost <= room:
+                room, self.left = room - cost, self.left - cost
+                self._chosen |= wanted
+                self._order.append(excerpt)
+                self._known.update(*(identifiers(line.written(parts)) for line, parts in wanted.items()))
+            elif excerpt and (misses := misses + 1) > 50:
+                break
 
-    def leave_at_most(self, tokens: int) -> None:
-        self._left = min(self._left, tokens)
+    def _has(self, line: Line, parts: Collection[int | str]) -> bool:
+        return line in self._chosen and self._chosen[line].issuperset(parts)
+
+    def _size(self, lines: Iterable[Line], wanted: dict[Line, set[int | str]]) -> int:
+        """Count the tokens of `lines`, and of the marks around them, if `wanted` were taken too."""
+        places = {self._places[line] + offset for line in lines for offset in (-1, 0)} - {-1}
+        chosen = ChainMap(wanted, self._chosen)
+        return sum(estimate(row) + 1 for place in places for row in self._rows(place, chosen))
+
+    def _rows(self, place: int, chosen: Mapping[Line, set[int | str]]) -> list[str]:
+        """Write a chosen line, and a mark if the next is left out. A mark at the line's own end does for both."""
+        line, *following = self._lines[place : place + 2]
+        if line not in chosen:
+            return [] if place else [GAP]
+        row = line.written(chosen[line])
+        return [row, GAP] if following and following[0] not in chosen and not row.endswith(GAP) else [row]
 
     def written(self, heading: str, tokens: int, count: Callable[[str], int]) -> str:
-        """By the saver's own counter the text may be too long. What was chosen last then goes first."""
+        """Write the digest. If the saver's own counter finds it too long, what was taken last goes first."""
         order = self._order
         while order:
-            chosen = defaultdict[Line, list[int]](list)
-            for line, indexes in order:
-                chosen[line] += indexes
-            lines = [line.written(sorted(chosen[line])) for line in self._lines if line in chosen]
-            if (size := count(text := "\n".join([heading, *lines]).strip())) <= tokens:
+            chosen = _merged(chain(*order))
+            rows = [row for place in range(len(self._lines)) for row in self._rows(place, chosen)]
+            if (size := count(text := "\n".join([heading, *rows]).strip())) <= tokens:
                 return text
             order = order[: min(len(order) * tokens // size, len(order) - 1)]
         return heading
 
+    def _later(self, line: Line, parts: Collection[int | str]) -> Iterator[tuple[Line, Collection[int | str]]]:
+        """Yield what these parts would mislead without: later outcomes, later rules, the last word on their subject."""
+        place = self._places[line]
+        if line.kind == CALL:
+            calls = {self._last_call[line.label]} - ({line} if len(line.text) > _SHORT_RESULT else set())
+            if line.is_troubled:  # the retry may have had other arguments
+                retries = [c for c in self._lines[place : place + 30] if c.tool == line.tool and not c.is_troubled]
+                calls |= {line, *retries[:1], self._last_call[line.tool]}
+            yield from ((call, _outcome(call)) for call in calls)
+        for i in (i for i in parts if isinstance(i, int) and line.kind in ("user", "system")):
+            if is_rule := line.states(i, cues.RULE):
+                newer = bisect_right(self._rules, (place, i), key=self._order_of)
+                yield from ((other, [j]) for other, j in self._rules[newer:])
+            for term in weighted_terms(line.pieces[i]) if is_rule or line.states(i, cues.STATED) else ():
+                other, j = self._last_mention.get(term, (line, i))
+                if self._uses[term] <= 10 and self._order_of((other, j)) > (place, i):
+                    yield other, [j]
+
+    def _order_of(self, piece: tuple[Line, int]) -> tuple[int, int]:
+        return self._places[piece[0]], piece[1]
+
     # The kinds of excerpt, each with the most deserving first.
 
     def _newest(self, *kinds: str) -> list[Line]:
-        return [line for line in reversed(self._lines) if line.kind in kinds]
+        """Return the lines of these kinds. Those under a name come last, since they may be workers' reports."""
+        lines = [line for line in reversed(self._lines) if line.kind in kinds]
+        return sorted(lines, key=lambda line: line.label.endswith("(user)"))
 
-    def pieces_of(self, kind: str) -> Iterable[Excerpt]:
-        return ((line, [i]) for line in self._newest(kind) for i in range(len(line.pieces)))
+    def all_of(self, *kinds: str) -> Iterator[Excerpt]:
+        """Whole lines, and then the pieces of those that did not fit."""
+        yield from ([(line, [*line.indexes, *line.ids])] for line in self._newest(*kinds))
+        yield from ([(line, [i])] for line in self._newest(*kinds) for i in line.indexes)
 
-    def plan(self) -> Iterable[Excerpt]:
-        return sorted(self.pieces_of(PLAN), key=lambda step: step[0].pieces[step[1][0]].startswith(("[comp", "[done")))
+    def plan(self) -> Iterator[Excerpt]:
+        steps = [(line, i) for line in self._newest(PLAN) for i in line.indexes]
+        steps.sort(key=lambda step: step[0].pieces[step[1]].startswith(("[comp", "[done")))
+        return ([(line, [i])] for line, i in steps)
 
-    def rules(self) -> Iterable[Excerpt]:
+    def rules(self) -> Iterator[Excerpt]:
         """Those said in a short message come first: a long one may be a document that has rules of its own."""
-        lines = sorted(self._newest("user", "system"), key=_is_long)
-        return ((line, [i]) for line in lines for i, text in enumerate(line.pieces) if _states(text, cues.RULE))
+        lines = sorted(self._newest("user", "system"), key=lambda line: len(line.text) > _SHORT_MESSAGE)
+        return ([(line, [i])] for line in lines for i in line.indexes if line.states(i, cues.RULE))
 
-    def requests(self) -> Iterable[Excerpt]:
-        """Short messages whole, and how long ones begin and end."""
+    def requests(self) -> Iterator[Excerpt]:
+        """Short messages whole, and how long ones begin and end. Of messages that repeat, the newest."""
         lines = self._newest("user", "system")
-        yield from ((line, _opening(line)) for line in lines)
-        yield from ((line, [len(line.pieces) - 1]) for line in lines)
+        newest = {line.text: line for line in reversed(lines)}
+        yield from ([(line, _first(line, line.indexes, _SHORT_MESSAGE))] for line in lines if newest[line.text] is line)
+        yield from ([(line, line.indexes[-1:])] for line in lines if newest[line.text] is line)
 
-    def calls(self, failed: bool = False) -> Iterable[Excerpt]:
-        return ((line, []) for line in self._newest(CALL) if line.has_failed or not failed)
+    def agreed(self) -> Iterator[Excerpt]:
+        """What the user said yes to or answered, and their answers that came through a tool."""
+        answer: Excerpt | None = []  # the last offer's answer may be among the messages that stay
+        for line in reversed(self._lines):
+            if line.kind == "user":
+                answer = [(line, [0])] if line.states(0) and cues.is_answer(line.text) else None
+            elif line.kind == CALL and cues.ASKS_A_PERSON.search(f"{line.label} {line.text[:40]}"):
+                yield [(line, line.indexes)]
+            elif line.kind == "assistant" and answer is not None and not line.has_calls:
+                is_next_to_it = bool(answer) and self._places[answer[0][0]] == self._places[line] + 1
+                if is_next_to_it or re.search(f"[?？:{BREAK}]", line.text):
+                    yield [*answer, (line, line.indexes)]
+                    yield from ([*answer, (line, [i])] for i in [*line.indexes[-1:], *line.indexes[:20]])
+                    answer = None
 
-    def identified(self) -> Iterable[Excerpt]:
+    def calls(self, wanted: Callable[[Line], bool] = bool, whole: bool = False) -> Iterator[Excerpt]:
+        """The newest call of each tool, then the one before it, so that a busy tool does not crowd out the others."""
+        seen, turns = Counter[str](), {}
+        for line in filter(wanted, self._newest(CALL)):
+            seen[line.tool] += 1
+            turns[line] = (self._last_call[line.label] is not line, seen[line.tool])
+        lines = sorted(turns, key=turns.__getitem__)
+        yield from ([(line, line.indexes)] for line in lines if whole)
+        yield from ([(line, _outcome(line))] for line in lines)
+
+    def identified(self) -> Iterator[Excerpt]:
         """Calls that bring an identifier which is not in the digest yet, five at a time, so that each gets a turn."""
         calls = self._newest(CALL)
-        for start in range(0, max((len(line.pieces) + 1 for line in calls), default=0), 5):
+        for start in range(0, max((len(line.ids) + 1 for line in calls), default=0), 5):
             for line in calls:
-                new = [i for i, word in enumerate(line.pieces[start : start + 5], start) if word not in self._said]
-                if new or (start == 0 and not self._said.issuperset(identifiers(line.label))):
-                    yield line, new
+                new = [word for word in line.ids[start : start + 5] if word not in self._known]
+                if new or (start == 0 and not self._known.issuperset(identifiers(line.label))):
+                    yield [(line, new)]
 
-    def answers(self) -> Iterable[Excerpt]:
-        """How the assistant's messages begin, where that tells something."""
-        for line in self._newest("assistant"):
-            first = next((i for i, text in enumerate(line.pieces) if len(_terms(text)) > 2 and _states(text)), None)
-            if first is not None:
-                yield line, [first]
-
-    def telling(self, *speakers: str, cue: cues.Cue | None = None) -> Iterable[Excerpt]:
+    def telling(self, *speakers: str, cue: re.Pattern[str] | None = None) -> Iterator[Excerpt]:
         """The sentences of these speakers, with this cue if one is given, that say the most for their length."""
-        lines = self._newest(*speakers)
-        found = [(line, i) for line in lines for i, text in enumerate(line.pieces) if not cue or _states(text, cue)]
-        found.sort(key=lambda each: self._worth(each[0].pieces[each[1]]), reverse=True)
-        yield from ((line, [i]) for line, i in found if line.kind == "user" or len(_terms(line.pieces[i])) > 1)
+        found = [(line, i) for line in self._newest(*speakers) for i in line.indexes if not cue or line.states(i, cue)]
+        found.sort(key=lambda each: self._worth(*each), reverse=True)
+        yield from ([(line, [i])] for line, i in found)
 
-    @cached_property
-    def _occurrences(self) -> Counter[str]:
-        return Counter(term for line in self._newest("user", "assistant") for term in _terms(" ".join(line.pieces)))
-
-    def _worth(self, text: str) -> float:
+    def _worth(self, line: Line, i: int) -> float:
         """Names, numbers and rare words tell the most, and people give facts when they speak of themselves."""
-        terms = _terms(text)
-        worth: float = sum(weight / (self._occurrences[term] or 1) ** 0.5 for term, weight in terms.items())
+        text = line.pieces[i]
+        worth: float = sum(weight / (self._uses[term] or 1) ** 0.5 for term, weight in weighted_terms(text).items())
         if cues.FIRST_PERSON.search(text):
             worth *= 2
-        if cues.SECOND_PERSON.search(text) or not _states(text):
+        if cues.SECOND_PERSON.search(text) or not line.states(i):
             worth /= 2
-        return worth / (len(text.encode(errors="replace")) + 50)
+        return worth / (len(text.encode(errors="replace")) + 80)
 
 
-def _terms(text: str) -> dict[str, float]:
-    terms = {pair: 0.5 for run in UNSPACED_RUN.findall(text) for pair in pairs(run)} if not text.isascii() else {}
-    for i, word in enumerate(_WORD.findall(UNSPACED_RUN.sub(" ", text) if terms else text)):
-        if (lower := word.lower()) not in COMMON:
-            is_name = (i > 0 and word[0].isupper()) or not word.isalpha()
-            terms[lower[:6] if word.isalpha() else lower] = 4 if is_name else 1
-    return terms
+def _merged(excerpt: Iterable[tuple[Line, Collection[int | str]]]) -> dict[Line, set[int | str]]:
+    merged: dict[Line, set[int | str]] = {}
+    for line, parts in excerpt:
+        merged.setdefault(line, set()).update(parts)
+    return merged
 
 
-def _states(text: str, cue: cues.Cue | None = None) -> bool:
-    return not text.endswith(("?", "？")) and (cue is None or bool(cue.search(text)))
+def _first(line: Line, indexes: Sequence[int], length: int) -> Sequence[int]:
+    """Return as many of `indexes` as fit in `length` characters, and at least one."""
+    ends = accumulate(len(line.pieces[i]) for i in indexes)
+    return indexes[: max(1, sum(end <= length for end in ends))]
 
 
-def _is_long(line: Line) -> bool:
-    return sum(map(len, line.pieces)) > LONGEST_PIECE
-
-
-def _opening(line: Line) -> Sequence[int]:
-    length = 0
-    for i, text in enumerate(line.pieces):
-        if (length := length + len(text)) > LONGEST_PIECE:
-            return range(max(1, i))
-    return range(len(line.pieces))
-
-
-def _without_repeats(lines: list[Line]) -> list[Line]:
-    """Of lines that say the same, the last stays. So it is with plans, and with a question asked of many numbers."""
-    patterns = Counter(map(_pattern, lines))
-    last: dict[tuple[str, ...], Line] = {}
-    for line in lines:
-        key = (
-            _pattern(line) if patterns[_pattern(line)] > 2 or line.kind in (CALL, PLAN) else (line.label, *line.pieces)
-        )
-        if (earlier := last.pop(key, None)) and line.kind == CALL:
-            line.times += earlier.times
-            line.pieces += [word for word in earlier.pieces if word not in line.pieces][: max(0, 40 - len(line.pieces))]
-        last[key] = line
-    return [line for line in last.values() if line.pieces or line.kind == CALL]
-
-
-def _pattern(line: Line) -> tuple[str, ...]:
-    if line.kind in (CALL, PLAN):
-        return (line.label,)
-    return (line.label, *(text if _states(text) else _SMALL_NUMBER.sub("0", text) for text in line.pieces))
+def _outcome(call: Line) -> list[int]:
+    """Choose how a result begins, how it ends, and its last sign of trouble."""
+    trouble = [i for i in call.indexes if cues.TROUBLE.search(call.pieces[i])]
+    return [*_first(call, call.indexes, _SHORT_RESULT), *_first(call, call.indexes[::-1], _SHORT_RESULT), *trouble[-1:]]

@@ -1,150 +1,157 @@
-"""The lines that a digest is made of: what a message said, or a tool call and how it went. Written, and read back."""
+"""The lines of a digest: how they are made from messages, written, and read back from the previous digest.
+
+Each line quotes one message, or one call with its result. Text never spans lines, and a tool's text is in quotes, so
+nobody's words can pass for another's. `…` stands wherever something is left out.
+"""
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.content import text_of
-from ..plan.messages import blocks_of, calls_of, parse_arguments, parse_json, role_of, to_json
-from ..plan.words import identifiers, sentences, without_secrets
-from .cues import RELATIVE_DATE
+from ..plan.content import OPENS_DATA, readable, speaker_of, text_of
+from ..plan.messages import blocks_of, calls_of, parse_arguments, role_of, to_json
+from ..plan.words import BREAK, identifiers, opening, sentences, without_secrets
+from .cues import RELATIVE_DATE, TROUBLE, is_prose
 
 HEADING = "[Incomplete excerpts. The recall tool, if you have it, reads the rest.]"
-BESIDE = "\n\nFrom the earlier messages, word for word and incomplete:\n"
+BESIDE = "From the earlier messages, word for word and incomplete:"
 """Introduces the lines that go beside a model's summary."""
-CALL, PLAN, EARLIER = "called", "plan", "earlier summary"
-LONGEST_PIECE = 400
-_GAP, _IDS, _FAILED = " … ", "; ids: ", " -> failed: "
+CALL, PLAN, EARLIER, GAP = "called", "plan", "earlier summary", "…"
 _READ_OF_EACH_END = 10_000
-_SHORT = 120
-_SAID = re.compile(r"((?:[^:()]{1,40} \()?(user|assistant|system)\)?): (.+)")
-_CALLED = re.compile(rf"(called .+?)(?: \((\d+) times\))?(?:{_IDS}((?:\S+, )*\S+))?")
-_LEAD = re.compile(r"(?:\[(?=[^\]\n]{0,40}\d[-/:. ])([^\]\n]{4,48})\] ?)?(?:(\w[\w.'-]{0,20}(?: \w{1,20})?): )?")
-_COMMAND_KEYS = ("command", "cmd", "script", "patch", "input")
+_SAID = re.compile(r"((?:[^:()]{1,40} \()?(user|assistant|system|harness|plan|earlier summary)\)?): (.+)")
+_CALLED = re.compile(
+    r'(called .+?)(?: -> (failed: )?(?:("(?:[^"\\]|\\["\\bfnrt]|\\u[0-9a-f]{4})*+")|…|no result))?'
+    r"(?: \((\d{1,9}) times\))?(?:; ids: ((?:\S+, )*\S+))?"
+)
+_LEAD = re.compile(r"(\[(?=[^\]]{0,40}\d[-/:. ])[^\]]{4,48}\] )?(\w[\w.'-]{0,20}(?: \w{1,20})?: )?")
+"""A date and a name at the start of a message, as chat logs have them. They stay with any part of it."""
 _DATE_KEYS = ("timestamp", "created_at", "sent_at", "date", "time")
-_ERROR_LINE = re.compile(
-    r"\W{0,3}(?:[\w.]{0,60}(?:error|exception)\b(?![./_-]\w)|fatal\b|failed\b|failure\b|cannot |could not |unable to )"
-    r"|.{0,120}(?:\bsyntax error|: error\b|command not found|no such file|permission denied"
-    r"|exit (?:code|status):? [1-9])",
-    re.IGNORECASE,
-)
-_FAILED_RUN = re.compile(
-    r"^\W{0,40}(?:.{0,60}\b[1-9]\d{0,5} failed\b|.{0,30}exit (?:code|status):? [1-9]).{0,80}", re.I | re.M
-)
 
 
 @dataclass(eq=False)
 class Line:
     kind: str
-    """A role, `CALL`, `PLAN` or `EARLIER`."""
-    label: str
-    """What is written whichever pieces are: the speaker, or the call and how it went."""
-    pieces: list[str] = field(default_factory=list)
-    """Sentences, identifiers from a result, or the steps of a plan. None holds a line break."""
-    gaps: frozenset[int] = frozenset()
-    """The pieces before which something is left out already."""
+    """A role, `CALL`, `PLAN`, `EARLIER` or `GAP`."""
+    label: str = ""
+    """The speaker, or the call with its arguments."""
+    text: str = ""
+    """What was said, or the call's result."""
+    ids: list[str] = field(default_factory=list)
+    """Identifiers from a call, which can be kept without the text around them."""
+    failed: bool = False
+    """The result's own status says so."""
     times: int = 1
+    lead: str = ""
     since: str = ""
     """The last date before a message that has none of its own."""
+    has_calls: bool = False
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        return [*sentences(self.text, 100 if self.kind == CALL else 400)]
 
     @property
-    def has_failed(self) -> bool:
-        return self.kind == CALL and _FAILED in self.label
+    def indexes(self) -> range:
+        return range(len(self.pieces))
 
-    def written(self, chosen: Sequence[int]) -> str:
-        pieces = [self.pieces[i] for i in chosen]
-        if self.kind == CALL:
-            times = f" ({self.times} times)" if self.times > 1 else ""
-            return self.label + times + (_IDS + ", ".join(pieces) if pieces else "")
-        if self.kind in (PLAN, EARLIER):
-            return f"{self.label} {_GAP.join(pieces)}"
-        text = pieces[0]
-        for before, i in pairwise(chosen):
-            text += (" " if i == before + 1 and i not in self.gaps else _GAP) + self.pieces[i]
-        if self.since and RELATIVE_DATE.search(text):
-            speaker, _, name = self.label.partition(":")
-            return f"{speaker}: [after {self.since}]{name} {text}"
-        return f"{self.label} {text}"
+    @property
+    def tool(self) -> str:
+        return self.label.partition("(")[0]
 
+    @cached_property
+    def is_troubled(self) -> bool:
+        return self.failed or bool(TROUBLE.search(self.text))
 
-def lines_of(summary: str, messages: Sequence[BaseMessage], replies: bool = True) -> list[Line]:
-    """The lines of the previous summary, and then those of the messages: with the assistant's words, if `replies`."""
-    prose, _, ours = ("", "", summary) if summary.startswith(HEADING) else summary.partition(BESIDE)
-    written = ours.split("\n")
-    said = [found[3] for found in map(_SAID.fullmatch, written) if found]
-    texts = [_ends(text_of(message)) if replies or message.type != "ai" else "" for message in messages]
-    said += [text for text, message in zip(texts, messages, strict=True) if message.type != "tool"]
-    # A word and a colon that open several messages are a speaker's name.
-    names = {name for name, n in Counter(_lead(text)[2] for text in said).items() if name and n > 1}
-    pieces = [piece for line in prose.splitlines() for piece in _pieces(line, whole=True)]
-    earlier = [Line(EARLIER, f"{EARLIER}:", pieces)] if pieces else []
-    return [*earlier, *filter(None, (_read(line, names) for line in written)), *_lines(messages, texts, names)]
+    def states(self, i: int, cue: re.Pattern[str] | None = None) -> bool:
+        """Tell whether a piece is no question, and has `cue` if one is given."""
+        text = self.pieces[i].strip(f" {GAP}{BREAK}")
+        return not text.endswith(("?", "？")) and (cue is None or bool(cue.search(text if i else self.lead + text)))
 
-
-def _read(text: str, names: set[str]) -> Line | None:
-    if said := _SAID.fullmatch(text):
-        return _said(said[2], said[1], said[3], names)
-    if called := _CALLED.fullmatch(text):
-        return Line(CALL, called[1], called[3].split(", ") if called[3] else [], times=int(called[2] or 1))
-    kind, _, rest = text.partition(": ")
-    return Line(kind, f"{kind}:", rest.split(_GAP)) if kind in (PLAN, EARLIER) else None
+    def written(self, chosen: Collection[int | str]) -> str:
+        """Write the line with these of its pieces, given by index, and of its identifiers."""
+        text, end = "", 0
+        for i in [*sorted(i for i in chosen if isinstance(i, int)), len(self.pieces)]:
+            piece = "".join(self.pieces[i : i + 1])
+            if i > end:
+                text, piece = f"{text.rstrip(f' {BREAK}{GAP}')} {GAP} ", piece.lstrip(f" {GAP}")
+            text, end = text + piece, i + 1
+        text = text.strip()
+        if self.kind != CALL:
+            since = f"[after {self.since}] " if self.since and RELATIVE_DATE.search(text) else ""
+            return f"{self.label}: {since}{self.lead}{text}"
+        result = ("failed: " if self.failed else "") + (GAP if text == GAP else json.dumps(text, ensure_ascii=False))
+        times = f" ({self.times} times)" if self.times > 1 else ""
+        ids = ", ".join(word for word in self.ids if word in chosen and word not in text)
+        return f"{self.label} -> {result}{times}{ids and f'; ids: {ids}'}"
 
 
-def _lines(messages: Sequence[BaseMessage], texts: list[str], names: set[str]) -> Iterator[Line]:
+def split_summary(summary: str) -> tuple[str, str]:
+    """Split a summary into a model's prose and our lines."""
+    prose, _, ours = summary.partition(HEADING if summary.startswith(HEADING) else BESIDE)
+    return prose.strip(), ours.strip()
+
+
+def lines_of(summary: str, messages: Sequence[BaseMessage], redact: Callable[[str], str] = str) -> list[Line]:
+    """Return the previous summary's lines, then the messages'. `redact` changes what people and arguments say.
+
+    Only the newest plan stays. Calls that are known to be the same are counted, where the last of them stood.
+    """
+    prose, ours = split_summary(summary)
+    lines = [Line(EARLIER, EARLIER, _one_line(prose))] if prose else []
+    places: dict[object, int] = {}
+    for line in [*(_read(row, redact) for row in ours.splitlines()), *_lines(messages, redact)]:
+        is_whole_call = line.kind == CALL and GAP not in line.label + line.text
+        key = (line.label, line.text, line.failed) if is_whole_call else PLAN if line.kind == PLAN else line
+        if key in places:
+            line.times += lines[places[key]].times
+            lines[places[key]] = Line(GAP)
+        places[key] = len(lines)
+        lines.append(line)
+    return lines
+
+
+def _lines(messages: Sequence[BaseMessage], redact: Callable[[str], str]) -> Iterator[Line]:
     since = ""
-    for i, (message, text) in enumerate(zip(messages, texts, strict=True)):
-        if (role := role_of(message)) == "tool":
-            continue
-        speaker = f"{_plain(message.name)} ({role})" if message.name else role
-        dates = [message.additional_kwargs.get(key) for key in _DATE_KEYS]
-        if not _lead(text)[1] and (date := next(filter(None, dates), None)):
-            text = f"[{_one_line(str(date))[:25]}] {text}"
-        line, date = _said(role, speaker, text, names), _lead(text)[1]
-        line.since, since = "" if date else since, date or since
-        if line.pieces:
+    for i, message in enumerate(messages):
+        (role, name), calls = speaker_of(message), calls_of(message)
+        if role != "tool" and (text := _one_line(redact(_ends(text_of(message, named=True))))):
+            date = next(filter(None, map(message.additional_kwargs.get, _DATE_KEYS)), None)
+            text = f"[{_one_line(str(date))[:32]}] {text}" if date and not _date_in(text) else text
+            line, date = _said(role, f"{_plain(name)} ({role})" if name else role, text), _date_in(text)
+            line.since, line.has_calls, since = "" if date else since, bool(calls), date or since
             yield line
-        if calls := calls_of(message):
-            results = _results(message, len(calls), messages[i + 1 : i + 1 + len(calls)])
-            yield from (_call(name, parse_arguments(args), r) for (name, args), r in zip(calls, results, strict=True))
+        results = _results(message, len(calls), messages[i + 1 : i + 1 + len(calls)])
+        for (tool, arguments), result in zip(calls, results, strict=True):
+            yield _call(tool, parse_arguments(arguments), result, redact)
 
 
-def _lead(text: str) -> re.Match[str]:
-    found = _LEAD.match(text)
-    assert found, "all of the pattern is optional"
-    return found
+def _read(written: str, redact: Callable[[str], str]) -> Line:
+    if said := _SAID.fullmatch(written):
+        return _said(said[2], said[1], redact(said[3]))
+    if not (called := _CALLED.fullmatch(written)):
+        return Line(GAP)
+    label, failed, quoted, times, listed = called.groups()
+    text = json.loads(quoted, strict=False) if quoted else GAP
+    ids = dict.fromkeys([*(listed.split(", ") if listed else []), *_identifiers_in_result(text)])
+    return Line(CALL, redact(label), redact(text), [w for w in ids if w not in label], bool(failed), int(times or 1))
 
 
-def _said(role: str, speaker: str, text: str, names: set[str]) -> Line:
-    lead = _lead(text)
-    date, name = f" [{_one_line(lead[1])}]" if lead[1] else "", f" {lead[2]}:" if lead[2] in names else ""
-    start = lead.end() if name or not lead[2] else lead.start(2)
-    pieces: list[str] = []
-    gaps = set()
-    for passage in _GAP.join(text[start:].split("```")[::2]).split(_GAP):  # without fenced code
-        gaps.add(len(pieces))
-        pieces += _pieces(passage)
-    return Line(role, f"{speaker}:{date}{name}", pieces, frozenset(gaps))
+def _said(role: str, speaker: str, text: str) -> Line:
+    lead = found[0] if (found := _LEAD.match(text)) else ""
+    return Line(EARLIER if speaker == "summarization (harness)" else role, speaker, text[len(lead) :], lead=lead)
 
 
-def _pieces(text: str, whole: bool = False) -> Iterator[str]:
-    """Sentences. A run-on one is cut between words, and the parts are put back together where all are kept."""
-    for sentence in [_one_line(text)] if whole and len(text) <= LONGEST_PIECE else sentences(text):
-        while len(sentence) > LONGEST_PIECE:
-            end = max(sentence.rfind(" ", 0, LONGEST_PIECE), LONGEST_PIECE // 2)
-            yield sentence[:end]
-            sentence = sentence[end:].lstrip()
-        if sentence:
-            yield sentence
+def _date_in(text: str) -> str:
+    return (found[1] or "").strip("[] ") if (found := _LEAD.match(text)) else ""
 
 
 def _results(reply: BaseMessage, calls: int, following: Sequence[BaseMessage]) -> list[Any]:
-    """Each call's result, or None: by id where that tells them apart, and otherwise in order."""
+    """Find each call's result, or None: by id where that tells them apart, and otherwise in order."""
     results: list[Any] = []
     for message in following:
         if role_of(message) != "tool":
@@ -157,92 +164,73 @@ def _results(reply: BaseMessage, calls: int, following: Sequence[BaseMessage]) -
     return [*results, *[None] * calls][:calls]
 
 
-def _call(name: str, arguments: dict[str, Any], result: Any) -> Line:
-    text = "" if result is None else text_of(result).strip()
-    data = parse_json(text) if len(text) <= 10 * _READ_OF_EACH_END else None
-    error = _error(result, _ends(text), data)
-    if not error and (steps := _steps(arguments)):
-        return Line(PLAN, f"{PLAN}:", steps)
-    shown = ", ".join(f"{_plain(key)}={_argument(value)}" for key, value in [*arguments.items()][:12])
-    label = f"{CALL} {_plain(name) or 'tool'}({shown})"
-    found = _paths_in_commands(arguments)
-    if error:
-        label += _FAILED + _quoted(error, 2 * _SHORT)
-    elif len(text) <= _SHORT and "\n" not in text:
-        label += f" -> {'no result' if result is None else _quoted(text, _SHORT)}"
-    else:
-        found += _identifiers_in_result(text, is_json=data is not None or len(text) > 10 * _READ_OF_EACH_END)
-    return Line(CALL, label, [word for word in dict.fromkeys(found) if word not in label][:40])
+def _call(name: str, arguments: dict[str, Any], result: Any, redact: Callable[[str], str]) -> Line:
+    text = GAP if result is None else readable(_ends(text_of(result, named=True).strip()))
+    failed = bool(result.get("is_error") if isinstance(result, dict) else getattr(result, "status", "") == "error")
+    shown = _arguments(arguments)
+    if (edit := text.find(f"Executed instead: {name} with arguments", 0, 1000)) > 0:
+        # LangChain's notice that a reviewer changed the call. The model's own arguments were never used.
+        arguments, shown, text = {}, GAP, f"{GAP} {text[edit:]}"
+    if not failed and (steps := _steps(arguments)):
+        return Line(PLAN, PLAN, redact(steps))
+    label = f"{CALL} {_plain(name) or 'tool'}({redact(shown)})"
+    ids = dict.fromkeys([*_identifiers_in_arguments(arguments), *_identifiers_in_result(text)])
+    quoted = _ends(without_secrets(_ends(text, 2000)), 1000 if is_prose(text) else 250)
+    quoted = BREAK.join(" ".join(row.split()) for row in quoted.splitlines() if row.strip())
+    return Line(CALL, label, quoted, [word for word in ids if word not in label][:40], failed)
 
 
-def _paths_in_commands(arguments: dict[str, Any]) -> list[str]:
-    """A script or a patch is too long to show, but the files that it touches will come up again."""
-    commands = " ".join(str(arguments[key])[:2000] for key in _COMMAND_KEYS if key in arguments)
-    return [word for word in dict.fromkeys(identifiers(without_secrets(commands))) if "/" in word][:6]
+def _arguments(arguments: dict[str, Any]) -> str:
+    """Write a call's arguments. The long ones share about 160 characters."""
+    values = [*arguments.items()][:12]
+    length = max(50, 160 // max(1, sum(len(to_json(value)) > 50 for _, value in values)))
+    shown = [f"{_plain(key)}={_argument(value, length if isinstance(value, str) else 50)}" for key, value in values]
+    return ", ".join(shown if len(values) == len(arguments) else [*shown, GAP])
 
 
-def _identifiers_in_result(text: str, is_json: bool) -> list[str]:
-    if is_json and text[0] in "[{":
-        return identifiers(without_secrets(text[:_READ_OF_EACH_END]))
-    # Of a file, a log or a page: only the paths and codes in its first lines, where a tool says what it found.
-    found = identifiers(without_secrets(text[:300].rpartition(" ")[0] if len(text) > 300 else text))
-    return [word for word in found if "/" in word or "@" in word or "." not in word]
-
-
-def _error(result: Any, text: str, data: Any) -> str:
-    is_flagged = result.get("is_error") if isinstance(result, dict) else getattr(result, "status", "") == "error"
-    if isinstance(data, dict):
-        said = data.get("error") or data.get("errors")
-        is_flagged = is_flagged or False in (data.get("success"), data.get("ok")) or data.get("exit_code")
-        if said or is_flagged or str(data.get("status")).lower() in ("error", "failed", "failure"):
-            return to_json(said) if isinstance(said, str | dict | list) else text
-        return ""
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    if "Traceback (most recent call last):" in lines:
-        return next((line for line in reversed(lines) if _ERROR_LINE.match(line)), lines[-1])
-    if is_flagged or (lines and data is None and _ERROR_LINE.match(lines[0])):
-        return " ".join(lines[:3]) or "no message"
-    ending = None if data else _FAILED_RUN.search("\n".join(lines[-5:]))
-    return ending[0].strip("= ") if ending else ""
-
-
-def _steps(arguments: dict[str, Any]) -> list[str]:
-    """A plan is a list of steps that each have a status, as `write_todos` and its like take."""
-    for key, steps in arguments.items():
-        is_plan = key in ("todos", "plan", "steps", "tasks") and isinstance(steps, list)
-        if is_plan and all(isinstance(step, dict) and "status" in step for step in steps):
-            texts = [
-                max((v for k, v in step.items() if k != "status" and isinstance(v, str)), key=len, default="")
-                for step in steps
-            ]
-            texts = [step.get("content") or text for step, text in zip(steps, texts, strict=True)]
-            return [_one_line(f"[{s['status']}] {text}")[: 2 * _SHORT] for s, text in zip(steps, texts, strict=True)]
-    return []
-
-
-def _argument(value: Any) -> str:
-    """Whole if it is short. Of a longer one, such as a file's new text, only the identifiers in its structure."""
+def _argument(value: Any, length: int) -> str:
     text = to_json(value)
-    if isinstance(value, dict | list) and len(text) > 40:
-        return f"[{', '.join([*dict.fromkeys(identifiers(text[:_READ_OF_EACH_END]))][:8] or '…')}]"
-    if "\n" in text.strip():
-        first = text.strip().partition("\n")[0]
-        return _quoted(f"{first} …", _SHORT) if identifiers(first[:_SHORT]) and "/" in first[:_SHORT] else "…"
-    return text if re.fullmatch(r"[\w./@:+~-]{1,200}", text) or not isinstance(value, str) else _quoted(text, _SHORT)
+    if re.fullmatch(r"[\w./@:+~-]{1,200}", text):
+        return text
+    start = BREAK.join((text if len(text) <= length else f"{opening(text, length).rstrip()} {GAP}").splitlines())
+    return json.dumps(start, ensure_ascii=False) if isinstance(value, str) else start
 
 
-def _quoted(text: str, length: int) -> str:
-    """On one line and in quotes, so that a tool's text cannot pass for anyone's words."""
-    return json.dumps(_one_line(text[:length]) + ("…" if len(text) > length else ""), ensure_ascii=False)
+def _identifiers_in_arguments(arguments: dict[str, Any]) -> Iterator[str]:
+    """Yield the identifiers in lists and objects, and the paths in text, such as the files that a patch touches."""
+    for value in arguments.values():
+        found = dict.fromkeys(identifiers(without_secrets(readable(opening(to_json(value), 2000)))))
+        yield from [word for word in found if "/" in word or not isinstance(value, str)][:8]
 
 
-def _ends(text: str) -> str:
-    is_long = len(text) > 2 * _READ_OF_EACH_END
-    return f"{text[:_READ_OF_EACH_END]}{_GAP}{text[-_READ_OF_EACH_END:]}" if is_long else text
+def _identifiers_in_result(text: str) -> list[str]:
+    if OPENS_DATA.match(text):
+        return identifiers(without_secrets(opening(text, _READ_OF_EACH_END)))
+    # Of a file, a log or a page: only the paths and codes in its first lines, where a tool says what it found.
+    found = identifiers(without_secrets(opening(text, 300)))
+    return [word for word in found if "." not in word or any(mark in word for mark in "/\\@")]
+
+
+def _steps(arguments: dict[str, Any]) -> str:
+    """Quote a plan: a list of steps that each have a status, as `write_todos` and its like take."""
+    for key in ("todos", "plan", "steps", "tasks"):
+        steps = arguments.get(key)
+        if isinstance(steps, list) and all(isinstance(step, dict) and "status" in step for step in steps):
+            texts = [step.get("content") or max(map(str, (step | {"status": ""}).values()), key=len) for step in steps]
+            rows = [f"[{step['status']}] {text}" for step, text in zip(steps, texts, strict=True)]
+            return _one_line(_ends("\n".join(rows))) or ("[]" if key == "todos" else "")
+    return ""
+
+
+def _ends(text: str, length: int = _READ_OF_EACH_END) -> str:
+    """Keep about `length` characters of each end of `text`."""
+    if len(text) <= 2 * length:
+        return text
+    return f"{opening(text, length).rstrip()} {GAP} {opening(text[-length - 1 :][::-1], length)[::-1].lstrip()}"
 
 
 def _one_line(text: str) -> str:
-    return " ".join(text.split())
+    return BREAK.join(text.strip().splitlines())
 
 
 def _plain(name: Any) -> str:
