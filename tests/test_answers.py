@@ -116,7 +116,12 @@ def test_a_secret_in_the_users_words_stays_out(said):
 
 
 def with_a_key():
-    lookup = [user(0), call(0, token=KEY), result(0, f"order ZX81904, key {KEY}"), AIMessage("Done.", id="done")]
+    lookup = [
+        user(0),
+        call(0, token=KEY, password="ab/cd/ef12"),
+        result(0, f"order ZX81904, key {KEY}"),
+        AIMessage("Done.", id="done"),
+    ]
     return [*lookup, user(1, f"Always use the key {KEY}."), AIMessage("Yes.", id="yes"), *transcript(range(2, 5))]
 
 
@@ -124,6 +129,7 @@ def test_what_goes_beside_a_summary_holds_no_secret():
     short, _ = compacted(with_a_key(), Model(respond=lambda _: "Notes."), **SMALL)
     assert "ZX81904" in short[0].text
     assert KEY not in short[0].text
+    assert "ef12" not in short[0].text
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ OPENING = [
     ("Correction: my train leaves on Thursday.", "Thanks, I have changed that."),
 ]
 REQUEST = "Plan {} km for day {}."
-ANSWER = "Day {} is a steady walk with a few streams to cross. There is water along the way, and time to dry your boots."
+ANSWER = (
+    "Day {} is a steady walk with a few streams to cross. There is water along the way, and time to dry your boots."
+)
 
 
 def demo() -> int:

@@ -41,6 +41,7 @@ STATED = _any(
     r"\bI (\w+ )?(do ?n[o'’]t|do not) (\w+ )?(like|eat|drink|use|enjoy|want)\b|\baversion\b",
     r"\bI(['’]m| am| have) (\w+ )?(not interested|no interest|not (a )?(big )?fan|against|intolerant|afraid of)",
     r"\bI (\w+ly )?(follow an? |learn b|(love|enjoy|like) \w+ing\b|find .{1,60}(boring|annoying|un\w+))",
+    r"\b(?=\w*\d)(?=\w*[a-z])\w{6,}",  # a code, such as a booking's
     r"\b(me llamo|je m['’]appelle|je suis|ich heiße|ich bin|меня зовут|я (работаю|живу)|у меня)\b",
     r"我叫|我是|我住|我的.{1,6}[是叫]|我在.{1,12}(工作|上班)|我今年|过敏",
     r"[私僕俺](は|の.{1,6}は)|と申します|と言います|住んで(い|ます)|働いて(い|ます)|アレルギー|제 이름|저는",
@@ -55,11 +56,6 @@ TROUBLE = _any(r"error|exception\b|\bfail|fatal|denied|rejected|not found|no suc
 ASKS_A_PERSON = _any(r"^called (\w+_)?(ask|human|clarif|confirm|approv)", r"\bquestions?=", r"\) (user|human) re\w+ed")
 """Of a call and its result, such as `ask_user` or one that a reviewer turned down."""
 
-RELATIVE_DATE = _any(
-    r"\b(yesterday|today|tonight|tomorrow|ago|(last|next|this) (\w+day|week|weekend|month|year|night|summer|winter))\b",
-    r"[昨今明前后][天日年]|去年|来年|[上下先来今][周週月]",
-)
-
 _PLEASANTRY = _any(
     "good|great|fine|nice|cool|perfect|awesome|sounds|looks|right|alright|ahead|proceed|continue|agreed?|approved?|lgtm",
     "yep|yup|nope|thx|cheers|bye|morning|night|s[ií]|vale|gracias|oui|merci|ja|danke|да|спасибо|네|감사합니다",
@@ -69,13 +65,13 @@ _PLEASANTRY = _any(
 
 def is_prose(text: str) -> bool:
     """Guess that a result is a report in sentences, rather than code, data or a log."""
-    return sum(char.isalpha() or char in " .,，。" for char in text[:300]) > 0.9 * len(text[:300])
+    return len(re.findall(r"[^\w .,，。]|[\d_]", text[:300])) < 0.1 * len(text[:300])
 
 
-def is_answer(text: str) -> bool:
-    """Guess that a message leans on the one before it, as "Yes, go ahead" and "The second one" do."""
+def is_assent(text: str) -> bool:
+    """Guess that a message opens with a yes or a no to the one before it."""
     first = re.split(r"[,.!，。！、]", text, maxsplit=1)[0]
-    return (len(text) <= 20 or is_small_talk(first)) and not re.match(r"(?i)thank|hi\b|hello|hey|谢|ありがと", first)
+    return is_small_talk(first) and not re.match(r"(?i)thank|hi\b|hello|hey|谢|ありがと", first)
 
 
 def is_small_talk(text: str) -> bool:

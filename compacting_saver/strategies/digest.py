@@ -12,9 +12,9 @@ from langchain_core.messages import BaseMessage
 
 from ..plan.messages import calls_of
 from ..plan.tokens import estimate
-from ..plan.words import BREAK, identifiers, weighted_terms, without_secrets
+from ..plan.words import identifiers, weighted_terms, without_secrets
 from . import cues
-from .lines import CALL, EARLIER, GAP, HEADING, PLAN, Line, lines_of
+from .lines import CALL, EARLIER, GAP, HEADING, PLAN, SHORT_REPLY, Line, lines_of
 from .simple import Span
 
 Excerpt: TypeAlias = Sequence[tuple[Line, Collection[int | str]]]
@@ -47,6 +47,7 @@ class Digest:
             choice.take(choice.telling("user", cue=cues.STATED), 0.5)
             choice.take(choice.calls(lambda call: call.is_troubled), 0.15)
             choice.take(choice.identified(), 0.5)
+            choice.take(choice.telling("user", cue=cues.FIRST_PERSON), 0.3)
             choice.take(choice.agreed(), 0.25)
             choice.take(choice.requests(), 0.9)
             choice.take(choice.identified(), 0.5)
@@ -193,18 +194,20 @@ class _Choice:
 
     def agreed(self) -> Iterator[Excerpt]:
         """What the user said yes to or answered, and their answers that came through a tool."""
-        answer: Excerpt | None = []  # the last offer's answer may be among the messages that stay
+        answer: Excerpt = []
+        is_answered = is_agreed = True  # the answer to the last offer may be among the messages that stay
         for line in reversed(self._lines):
             if line.kind == "user":
-                answer = [(line, [0])] if line.states(0) and cues.is_answer(line.text) else None
+                answer, is_agreed = [(line, [0])], line.states(0) and cues.is_assent(line.text)
+                is_answered = is_agreed or len(line.text) <= SHORT_REPLY
             elif line.kind == CALL and cues.ASKS_A_PERSON.search(f"{line.label} {line.text[:40]}"):
                 yield [(line, line.indexes)]
-            elif line.kind == "assistant" and answer is not None and not line.has_calls:
-                is_next_to_it = bool(answer) and self._places[answer[0][0]] == self._places[line] + 1
-                if is_next_to_it or re.search(f"[?？:{BREAK}]", line.text):
+            elif line.kind == "assistant" and is_answered and not line.has_calls:
+                is_adjacent = any(self._places[reply] == self._places[line] + 1 for reply, _ in answer)
+                if re.search("[?？]", line.text) or (is_agreed and (is_adjacent or len(line.pieces) > 2)):
                     yield [*answer, (line, line.indexes)]
                     yield from ([*answer, (line, [i])] for i in [*line.indexes[-1:], *line.indexes[:20]])
-                    answer = None
+                    is_answered = False
 
     def calls(self, wanted: Callable[[Line], bool] = bool, whole: bool = False) -> Iterator[Excerpt]:
         """The newest call of each tool, then the one before it, so that a busy tool does not crowd out the others."""

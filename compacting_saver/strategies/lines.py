@@ -16,12 +16,13 @@ from langchain_core.messages import BaseMessage
 from ..plan.content import OPENS_DATA, readable, speaker_of, text_of
 from ..plan.messages import blocks_of, calls_of, parse_arguments, role_of, to_json
 from ..plan.words import BREAK, identifiers, opening, sentences, without_secrets
-from .cues import RELATIVE_DATE, TROUBLE, is_prose
+from .cues import TROUBLE, is_prose
 
 HEADING = "[Incomplete excerpts. The recall tool, if you have it, reads the rest.]"
 BESIDE = "From the earlier messages, word for word and incomplete:"
 """Introduces the lines that go beside a model's summary."""
 CALL, PLAN, EARLIER, GAP = "called", "plan", "earlier summary", "…"
+SHORT_REPLY = 60
 _READ_OF_EACH_END = 10_000
 _SAID = re.compile(r"((?:[^:()]{1,40} \()?(user|assistant|system|harness|plan|earlier summary)\)?): (.+)")
 _CALLED = re.compile(
@@ -29,7 +30,6 @@ _CALLED = re.compile(
     r"(?: \((\d{1,9}) times\))?(?:; ids: ((?:\S+, )*\S+))?"
 )
 _LEAD = re.compile(r"(\[(?=[^\]]{0,40}\d[-/:. ])[^\]]{4,48}\] )?(\w[\w.'-]{0,20}(?: \w{1,20})?: )?")
-"""A date and a name at the start of a message, as chat logs have them. They stay with any part of it."""
 _DATE_KEYS = ("timestamp", "created_at", "sent_at", "date", "time")
 
 
@@ -47,8 +47,7 @@ class Line:
     """The result's own status says so."""
     times: int = 1
     lead: str = ""
-    since: str = ""
-    """The last date before a message that has none of its own."""
+    """A date and a name at the start of a message, as chat logs have them. They stay with any part of it."""
     has_calls: bool = False
 
     @cached_property
@@ -82,8 +81,7 @@ class Line:
             text, end = text + piece, i + 1
         text = text.strip()
         if self.kind != CALL:
-            since = f"[after {self.since}] " if self.since and RELATIVE_DATE.search(text) else ""
-            return f"{self.label}: {since}{self.lead}{text}"
+            return f"{self.label}: {self.lead}{text}"
         result = ("failed: " if self.failed else "") + (GAP if text == GAP else json.dumps(text, ensure_ascii=False))
         times = f" ({self.times} times)" if self.times > 1 else ""
         ids = ", ".join(word for word in self.ids if word in chosen and word not in text)
@@ -99,14 +97,15 @@ def split_summary(summary: str) -> tuple[str, str]:
 def lines_of(summary: str, messages: Sequence[BaseMessage], redact: Callable[[str], str] = str) -> list[Line]:
     """Return the previous summary's lines, then the messages'. `redact` changes what people and arguments say.
 
-    Only the newest plan stays. Calls that are known to be the same are counted, where the last of them stood.
+    Of plans, and of lines that are known to be the same, the last stays. A short reply is never the same as another,
+    since it takes its meaning from what it follows.
     """
     prose, ours = split_summary(summary)
     lines = [Line(EARLIER, EARLIER, _one_line(prose))] if prose else []
     places: dict[object, int] = {}
     for line in [*(_read(row, redact) for row in ours.splitlines()), *_lines(messages, redact)]:
-        is_whole_call = line.kind == CALL and GAP not in line.label + line.text
-        key = (line.label, line.text, line.failed) if is_whole_call else PLAN if line.kind == PLAN else line
+        may_repeat = (line.kind == CALL or len(line.text) > SHORT_REPLY) and GAP not in line.label + line.text
+        key = PLAN if line.kind == PLAN else (line.label, line.lead, line.text, line.failed) if may_repeat else line
         if key in places:
             line.times += lines[places[key]].times
             lines[places[key]] = Line(GAP)
@@ -116,15 +115,12 @@ def lines_of(summary: str, messages: Sequence[BaseMessage], redact: Callable[[st
 
 
 def _lines(messages: Sequence[BaseMessage], redact: Callable[[str], str]) -> Iterator[Line]:
-    since = ""
     for i, message in enumerate(messages):
         (role, name), calls = speaker_of(message), calls_of(message)
         if role != "tool" and (text := _one_line(redact(_ends(text_of(message, named=True))))):
             date = next(filter(None, map(message.additional_kwargs.get, _DATE_KEYS)), None)
-            text = f"[{_one_line(str(date))[:32]}] {text}" if date and not _date_in(text) else text
-            line, date = _said(role, f"{_plain(name)} ({role})" if name else role, text), _date_in(text)
-            line.since, line.has_calls, since = "" if date else since, bool(calls), date or since
-            yield line
+            text = f"[{_one_line(str(date))[:32]}] {text}" if date else text
+            yield _said(role, f"{_plain(name)} ({role})" if name else role, text, bool(calls))
         results = _results(message, len(calls), messages[i + 1 : i + 1 + len(calls)])
         for (tool, arguments), result in zip(calls, results, strict=True):
             yield _call(tool, parse_arguments(arguments), result, redact)
@@ -141,13 +137,10 @@ def _read(written: str, redact: Callable[[str], str]) -> Line:
     return Line(CALL, redact(label), redact(text), [w for w in ids if w not in label], bool(failed), int(times or 1))
 
 
-def _said(role: str, speaker: str, text: str) -> Line:
+def _said(role: str, speaker: str, text: str, has_calls: bool = False) -> Line:
+    kind = EARLIER if speaker == "summarization (harness)" else role
     lead = found[0] if (found := _LEAD.match(text)) else ""
-    return Line(EARLIER if speaker == "summarization (harness)" else role, speaker, text[len(lead) :], lead=lead)
-
-
-def _date_in(text: str) -> str:
-    return (found[1] or "").strip("[] ") if (found := _LEAD.match(text)) else ""
+    return Line(kind, speaker, text[len(lead) :], lead=lead, has_calls=has_calls)
 
 
 def _results(reply: BaseMessage, calls: int, following: Sequence[BaseMessage]) -> list[Any]:
@@ -198,8 +191,8 @@ def _argument(value: Any, length: int) -> str:
 
 def _identifiers_in_arguments(arguments: dict[str, Any]) -> Iterator[str]:
     """Yield the identifiers in lists and objects, and the paths in text, such as the files that a patch touches."""
-    for value in arguments.values():
-        found = dict.fromkeys(identifiers(without_secrets(readable(opening(to_json(value), 2000)))))
+    for key, value in arguments.items():
+        found = dict.fromkeys(identifiers(without_secrets(f"{key}={readable(opening(to_json(value), 2000))}")))
         yield from [word for word in found if "/" in word or not isinstance(value, str)][:8]
 
 

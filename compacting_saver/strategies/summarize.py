@@ -75,7 +75,8 @@ class Summarize:
             for message, (_, tool) in zip(messages, speakers(messages), strict=True)
             for text, (role, name) in [(full_text_of(message), speaker_of(message))]
         )
-        so_far, limit = previous, writer.request_tokens
+        keeps_lines = writer.prompt == DEFAULT_PROMPT  # whoever wrote their own has chosen what to leave out
+        so_far, limit = summary if summary and keeps_lines else previous, writer.request_tokens
         while unread:
             asked = clip("\n".join(map(text_of, request)), limit // 4, count)
             spent = count(writer.prompt or "") + count(so_far) + count(asked)
@@ -93,7 +94,7 @@ class Summarize:
             check_not_echo(answer, writer.prompt or "")
             # The summary so far travels with the next chunk, and must leave it room.
             so_far = summary = clip(_as_prose(answer), min(room, limit // 2) if unread else room, count)
-        if writer.prompt != DEFAULT_PROMPT:  # whoever wrote their own has chosen what to leave out
+        if not keeps_lines:
             return clip(summary or previous, room, count)
         # A summary that fills its room gives up a third of it.
         spare = max(min(room - count(summary), _TOKENS_BESIDE), room // 3) - count(BESIDE) - 3
