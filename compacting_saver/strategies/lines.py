@@ -77,7 +77,7 @@ class Line:
         for i in [*sorted(i for i in chosen if isinstance(i, int)), len(self.pieces)]:
             piece = "".join(self.pieces[i : i + 1])
             if i > end:
-                text, piece = f"{text.rstrip(f' {BREAK}{GAP}')} {GAP} ", piece.lstrip(f" {GAP}")
+                text, piece = f"{text.rstrip(f' {BREAK}{GAP}')} {GAP} ", piece.lstrip(f" {BREAK}{GAP}")
             text, end = text + piece, i + 1
         text = text.strip()
         if self.kind != CALL:
