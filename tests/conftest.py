@@ -18,7 +18,7 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, help="a folder of recorded threads (*.jsonl) to replay as well")
-    parser.addoption("--seeds", type=int, default=60, help="how many random histories the property test runs")
+    parser.addoption("--seeds", type=int, default=80, help="how many random histories the property test runs")
 
 
 @pytest.fixture(scope="session")

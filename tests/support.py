@@ -201,3 +201,18 @@ def gist(messages):
 def assert_short_and_valid(messages, below=8):
     assert len(messages) < below
     assert problems(messages) == []
+
+
+class Refused(Exception):
+    def __init__(self, status_code, text):
+        super().__init__(text)
+        self.status_code = status_code
+
+
+def refusing(limit, error):
+    def respond(messages):
+        if tokens(messages) > limit:
+            raise error
+        return "Yes."
+
+    return Model(respond=respond)

@@ -211,4 +211,4 @@ def test_any_unit_will_do_for_tokens(memory, counter, limit):
     for n in range(30):
         talk(memory, graph, [n])
         assert counter(loaded(memory, graph)) < limit
-    assert loaded(memory, graph)[0].text.endswith("Notes.")
+    assert loaded(memory, graph)[0].text.split("\n\n")[1] == "Notes."

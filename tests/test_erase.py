@@ -204,3 +204,27 @@ def test_a_request_that_the_summarizer_was_shown_leaves_the_summary_too(store, h
     if store.kind != "memory":
         store.call(saver, "prune", ["t"])
         assert not store.holds(CARD)
+
+
+def test_a_run_that_was_refused_at_its_start_is_not_under_way(memory):
+    saver, _, _ = with_a_card(memory)
+    builder = StateGraph(MessagesState)
+    for name in "ab":
+        builder.add_node(name, lambda s: interrupt("?") and None).add_edge(START, name)
+    talk(memory, builder.compile(saver), [16])
+    with pytest.raises(RuntimeError, match="multiple pending interrupts") as _held:
+        memory.call(builder.compile(saver), "invoke", Command(resume=True), CONFIG)
+    assert memory.call(saver, "erase", CONFIG, ["h5"]) == ["h5"]
+
+
+@pytest.mark.parametrize("lasting", [None, True])
+def test_a_delta_channel_after_a_handoff(store, lasting):
+    def hand_off(state):
+        return Command(graph=Command.PARENT, update={"messages": [*state["messages"], AIMessage("Yes.", id="yes")]})
+
+    saver, _, _ = with_a_card(store, DeltaState)
+    sub = StateGraph(DeltaState).add_node(hand_off).add_edge(START, "hand_off").compile(lasting)
+    talk(store, StateGraph(DeltaState).add_node("sub", sub).add_edge(START, "sub").compile(saver), [16])
+    restarted = CompactingSaver(store.connect(), summarizer(), **SMALL)
+    assert store.call(restarted, "erase", CONFIG, ["h5"]) == ["h5"]
+    assert CARD not in str(store.call(restarted, "history", CONFIG))

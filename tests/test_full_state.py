@@ -8,7 +8,7 @@ from ag_ui_langgraph import LangGraphAgent
 from langchain_core.messages import RemoveMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
-from compacting_saver import CompactingSaver
+from compacting_saver import ClearToolResults, CompactingSaver
 
 from .support import (
     BY_ID,
@@ -20,6 +20,7 @@ from .support import (
     assert_short_and_valid,
     chat,
     loaded,
+    lookup_tool,
     summarizer,
     talk,
     tool_user,
@@ -62,7 +63,11 @@ def test_editing_removing_and_regenerating_work_as_on_the_bare_saver(memory):
         memory.call(graph, "invoke", None, asked.config)
         states.append(loaded(memory, graph))
     assert states[0] == states[1]
-    assert model.requests[-1][0].text.split()[-3:] == ["Notes.", "FACTnew", "FACTold"]  # the last is the reply's
+    assert model.requests[-1][0].text.split("\n\n")[1].split() == [
+        "Notes.",
+        "FACTnew",
+        "FACTold",
+    ]  # the last is the reply's
     assert_short_and_valid(model.requests[-1], 11)
 
 
@@ -109,3 +114,11 @@ def test_an_ag_ui_screen_is_the_bare_savers_before_and_after_an_edit(edited_id):
     assert [before, after] == asyncio.run(screens(InMemorySaver(), Model()))
     assert len(before) == 24
     assert max(map(len, model.requests)) <= 10
+
+
+def test_so_does_one_that_has_cleared_results_and_no_summary(memory):
+    saver = CompactingSaver(memory.connect(), strategy=ClearToolResults(), trigger=("tokens", 1000))
+    talk(memory, agent(saver, tool_user(1), [lookup_tool(300)]), 4)
+    assert "cleared" in str(loaded(memory, chat(saver)))
+    graph = chat(CompactingSaver(memory.connect(), full_state=True))
+    assert loaded(memory, graph) == memory.call(saver, "history", CONFIG)

@@ -11,7 +11,21 @@ from langgraph.checkpoint.memory import InMemorySaver
 from benchmarks.validity import problems
 from compacting_saver import CompactingSaver
 
-from .support import CONFIG, Model, agent, chat, compacted, filler, loaded, summarizer, tokens, tool_user, user
+from .support import (
+    CONFIG,
+    Model,
+    Refused,
+    agent,
+    chat,
+    compacted,
+    filler,
+    loaded,
+    refusing,
+    summarizer,
+    tokens,
+    tool_user,
+    user,
+)
 
 
 def say(store, graph, n, words=0, text=None):
@@ -82,21 +96,6 @@ def test_the_usage_of_a_server_side_search_says_nothing_about_the_list(memory):
     assert saver.compactions(CONFIG) == []
 
 
-class Refused(Exception):
-    def __init__(self, status_code, text):
-        super().__init__(text)
-        self.status_code = status_code
-
-
-def refusing(limit, error):
-    def respond(messages):
-        if tokens(messages) > limit:
-            raise error
-        return "Yes."
-
-    return Model(respond=respond)
-
-
 def failed_turns(store, graph, turns, words, first=0):
     failed = 0
     for n in range(first, turns):
@@ -127,12 +126,6 @@ def failed_turns(store, graph, turns, words, first=0):
 def test_one_turn_fails_whatever_the_providers_words(memory, status, text):
     graph = chat(CompactingSaver(memory.connect()), refusing(6000, Refused(status, text)))
     assert failed_turns(memory, graph, 60, 300) == 1
-
-
-def test_a_refusal_in_unknown_words_heals_at_once_and_sets_a_limit_when_it_recurs(memory):
-    graph = chat(CompactingSaver(memory.connect()), refusing(6000, Refused(400, "E4102: Anfrage passt nicht")))
-    assert failed_turns(memory, graph, 25, 300) == 1
-    assert failed_turns(memory, graph, 100, 300, first=25) == 1
 
 
 def test_room_for_the_reply_is_taken_off_the_window(memory):

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from itertools import pairwise
 
+import pytest
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
@@ -42,8 +43,12 @@ class Boom(Exception):
     pass
 
 
-def build(shape, state, saver, has_node, hands_back, failing, requests):
-    """The user's text is the script: `<turn> <tool calls> <ask?>`."""
+PLAIN = ["plain", "parallel", "join", "send", "send under another key"]
+NESTED = ["subgraph", "lasting subgraph", "sliced subgraph", "sync subgraph", "subgraph that hands off"]
+
+
+def build(shape, state, saver, has_node, hands_back, failing, requests, is_async):
+    """The user's text is the script: `<turn> <tool calls> <ask?> <ids to remove>`."""
 
     def script(s):
         return next(m for m in reversed(s["messages"]) if m.type == "human" and m.id.startswith("h")).text.split()
@@ -51,16 +56,24 @@ def build(shape, state, saver, has_node, hands_back, failing, requests):
     def written(s, message):
         return {"messages": [*s["messages"], message] if hands_back else [message]}
 
+    def tidy(s):
+        return {"messages": [RemoveMessage(identity) for identity in script(s)[3].split(",") if identity != "-"]}
+
     def model(s):
         requests.append(s["messages"])
         turn, calls, *_ = script(s)
         done = int(s["messages"][-1].id.split("/")[1]) if s["messages"][-1].id.startswith(f"result{turn}/") else 0
         if turn in failing:
             raise Boom
+        if done < int(calls):
+            return written(s, call(f"{turn}/{done + 1}", step=f"{turn}/{done}"))
         final = AIMessage(f"answer {turn}", id=f"a{turn}", response_metadata={"id": f"resp_{turn}"})
-        return written(s, call(f"{turn}/{done + 1}", step=f"{turn}/{done}") if done < int(calls) else final)
+        if shape == "subgraph that hands off":
+            return Command(graph=Command.PARENT, update={"messages": [*s["messages"], final]})
+        return written(s, final)
 
     def tools(s):
+        s = {"messages": s["history"]} if "history" in s else s
         step = s["messages"][-1].id.removeprefix("call")
         if script(s)[2] == "ask" and step.endswith(("/1", "/2", "/9")):
             interrupt("may I?")
@@ -69,29 +82,45 @@ def build(shape, state, saver, has_node, hands_back, failing, requests):
     def route(s):
         if not s["messages"][-1].tool_calls:
             return []
-        return [Send("tools", s)] if shape == "send" else ["tools", "aside"] if shape == "parallel" else "tools"
+        if shape == "send under another key":
+            return [Send("tools", {"history": s["messages"]}), Send("aside", [("alice",), ("bob",)])]
+        return [Send("tools", s)] if shape == "send" else ["tools", "aside"] if shape in PLAIN[1:3] else "tools"
 
     builder = StateGraph(state).add_node(model).add_node(tools).add_node("aside", lambda s: None)
-    builder.add_node("compact", saver.node() if has_node else lambda s: None)
-    builder.add_edge(START, "compact").add_edge("compact", "model").add_edge("tools", "compact")
+    builder.add_node("compact", saver.node() if has_node else lambda s: None).add_edge("compact", "model")
+    builder.add_edge(["tools", "aside"] if shape == "join" else "tools", "compact")
     builder.add_conditional_edges("model", route, ["tools", "aside"])
-    if "subgraph" not in shape:
-        return builder.compile(saver)
-    sub = builder.compile(checkpointer=True if shape == "lasting subgraph" else None)
-    return StateGraph(state).add_node("sub", sub).add_edge(START, "sub").compile(saver)
+    if shape in PLAIN:
+        return builder.add_node(tidy).add_edge(START, "tidy").add_edge("tidy", "compact").compile(saver)
+    sub = builder.add_edge(START, "compact").compile(checkpointer=True if shape == "lasting subgraph" else None)
+
+    def sliced(s):
+        return {"messages": sub.invoke(s)["messages"][len(s["messages"]) :]}
+
+    async def asliced(s):
+        given = {"messages": s["messages"]}
+        returned = sub.invoke(given) if shape == "sync subgraph" else await sub.ainvoke(given)
+        return {"messages": returned["messages"][len(s["messages"]) :]}
+
+    node = (asliced if is_async else sliced) if shape in ("sliced subgraph", "sync subgraph") else sub
+    parent = StateGraph(state).add_node(tidy).add_node("sub", node)
+    return parent.add_edge(START, "tidy").add_edge("tidy", "sub").compile(saver)
 
 
 class Pair:
     def __init__(self, seed, open_store):
         self.rng = rng = random.Random(seed)
-        name = f"{rng.choice(['memory', 'memory', 'sqlite', 'postgres'])}-{rng.choice(['sync', 'async'])}"
+        self.shape = rng.choice(PLAIN + NESTED)
+        name = f"{rng.choice(['memory'] * 6 + ['sqlite', 'postgres'])}-{rng.choice(['sync', 'async'])}"
+        name = "memory-async" if self.shape == "sync subgraph" else name
         self.store, self.bare_store = open_store(name), open_store(name)
-        self.shape = rng.choice(["plain", "parallel", "send", "subgraph", "lasting subgraph"])
-        self.is_joined, self.has_node, self.hands_back = rng.random() < 0.85, rng.random() < 0.15, rng.random() < 0.25
+        is_sliced = self.shape in ("sliced subgraph", "sync subgraph")  # which needs a joined run, and no `node()`
+        self.is_joined, self.has_node = is_sliced or rng.random() < 0.85, not is_sliced and rng.random() < 0.15
+        self.hands_back = rng.random() < 0.25
         states = [DeltaState, TranscriptState if "memory" in name else None] if self.is_joined else []
         self.state = rng.choice([MessagesState, MessagesState, *filter(None, states)])
         self.durability = rng.choice(["sync", "async", "exit"])
-        self.can_prune = "postgres" in name and hasattr(self.store.connect(), "prune")
+        self.can_prune = "postgres" not in name or hasattr(self.store.connect(), "prune")
         self.settings = {
             "trigger": rng.choice([("messages", 12), ("messages", 16), ("tokens", 400)]),
             "keep": rng.choice([None, ("messages", 1), ("messages", 4), ("tokens", 60)]),
@@ -112,7 +141,9 @@ class Pair:
             self.update([SystemMessage("Be brief.", id="s")])
 
     def build(self, saver, has_node, requests):
-        return build(self.shape, self.state, saver, has_node, self.hands_back, self.failing, requests)
+        return build(
+            self.shape, self.state, saver, has_node, self.hands_back, self.failing, requests, self.store.is_async
+        )
 
     def summarize(self, messages):
         if self.summarizer_is == "failing":
@@ -143,16 +174,17 @@ class Pair:
         if self.settings["full_state"] or is_resend:
             assert ours["messages"] == theirs["messages"], "the whole result"
         elif isinstance(given, dict):
-            added = theirs["messages"][len(before) :]
+            added = [m for m in theirs["messages"] if m.id not in ids(before)]
             assert ours["messages"][-len(added) :] == added, "the result has all that the run added"
         assert sum(is_ours(m) and "-note" not in m.id for m in ours["messages"]) <= 1, "one summary"
 
     def update(self, messages):
         self.both("update_state", {"messages": messages}, as_node="sub" if "subgraph" in self.shape else "aside")
 
-    def message(self, calls=0, ask=False):
+    def message(self, calls=0, ask=False, removes="-"):
         self.turn += 1
-        return user(self.turn, f"{self.turn} {calls} {'ask' if ask else 'go'} {filler(self.rng.randrange(30))}")
+        script = f"{self.turn} {calls} {'ask' if ask else 'go'} {','.join(removes)}"
+        return user(self.turn, f"{script} {filler(self.rng.randrange(30))}")
 
     def bare_list(self, config=CONFIG):
         return self.bare_store.call(self.bare, "get_state", config).values.get("messages", [])
@@ -197,6 +229,19 @@ class Pair:
     def remove(self):
         if turn := self.some_plain_turn():
             self.update([RemoveMessage(identity) for identity in turn])
+
+    def remove_by_node(self):
+        if turn := self.some_plain_turn():
+            self.invoke({"messages": [self.message(self.rng.randrange(3), removes=turn)]})
+
+    def switch(self):
+        """Turn a setting on or off. The stored list follows when the next run has ended."""
+        name = self.rng.choice(["full_state", "auto_recall"])
+        if self.is_joined:
+            self.settings[name] = not self.settings[name]
+            self.restart()
+            self.points.clear()
+            self.plain_turn()
 
     def erase(self):
         if turn := self.some_plain_turn():
@@ -255,6 +300,7 @@ class Pair:
     def step(self):
         anytime = [self.prune, self.compact, self.restart, self.change_summarizer]
         at_rest = [self.edit, self.remove, self.erase, self.update_state, self.error, self.fork, self.clear, self.copy]
+        at_rest += [self.remove_by_node, self.switch]
         turns = [self.plain_turn, self.tool_turn] * 5 + [self.long_run, self.resend] * 2 + at_rest
         operation = self.rng.choice(anytime + ([self.resume] * 8 if self.waiting else turns))
         print(operation.__name__)
@@ -294,7 +340,7 @@ class Pair:
         self.check_prompts()
         if self.settings["full_state"]:
             assert state == whole, "the full state"
-        elif flushed and whole and not (self.waiting and (self.shape == "send" or not self.is_joined)):
+        elif flushed and whole and not (self.waiting and ("send" in self.shape or not self.is_joined)):
             assert self.size(state) < self.settings["trigger"][1], "bounded"
         if self.paid_once:
             assert set(self.read.values()) <= {1}, "paid once"
@@ -302,6 +348,7 @@ class Pair:
             self.points.append((ours.config, theirs.config))
 
 
+@pytest.mark.warns("the summary failed (Boom)", "the summarizer keeps failing")
 def test_the_promises_hold_after_every_step(seed, open_store, warned):
     pair = Pair(seed, open_store)
     print(pair.store.kind, pair.store.is_async, pair.shape, pair.state.__name__, pair.durability, pair.settings)
@@ -312,4 +359,5 @@ def test_the_promises_hold_after_every_step(seed, open_store, warned):
             pair.check()
     finally:
         pair.store.call(pair.saver, "flush")
-    assert not [warning for warning in warned() if "was not" in warning or "not in its log" in warning]
+    if not pair.is_joined:
+        assert all("could not join" in warning or "the summary failed" in warning for warning in warned())

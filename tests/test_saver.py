@@ -52,7 +52,7 @@ def test_a_short_chat_is_left_untouched(store):
 def test_the_model_gets_one_summary_and_each_span_is_read_once(store, durability):
     writer, model = summarizer(), Model()
     talk(store, chat(CompactingSaver(store.connect(), writer, **SMALL), model), 20, durability=durability)
-    assert model.requests[-1][0].content == f"{PREFIX}\n\nNotes."
+    assert model.requests[-1][0].content.startswith(f"{PREFIX}\n\nNotes.\n\nFrom the earlier")
     assert [writer.read.count(f'"user">question <{n}>') for n in range(17)] == [1] * 17
 
 

@@ -161,6 +161,7 @@ def as_message(item: Item) -> BaseMessage:
         "content": content if isinstance(content, str | list) else to_json(content),
         "id": id_of(item),
         "name": field(item, "name"),
+        "additional_kwargs": field(item, "additional_kwargs") or {},
     }
     match role_of(item):
         case "system":
@@ -168,6 +169,7 @@ def as_message(item: Item) -> BaseMessage:
         case "user":
             return HumanMessage(**common)
         case "tool":
+            common["status"] = "error" if field(item, "status") == "error" else "success"
             return ToolMessage(tool_call_id=field(item, "tool_call_id") or "", **common)
     ids = [call.get("id") for call in field(item, "tool_calls") or ()]
     calls = [

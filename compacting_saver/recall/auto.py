@@ -68,7 +68,6 @@ class Recaller:
         request = _request(short, archive) if named else []
         if not (named and request) or any((name := name_of(item)) and name.note == _NOTE for item in short):
             return NO_FOLD
-        archive.store.will_block()
         at, query = request[0], "\n".join(text_of(short[i]) for i in request)
         turn, is_under_way = _mark(short, request), _is_answered(short, request)
         if self._passages[0] != (turn, query) or not is_under_way:
