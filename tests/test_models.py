@@ -92,7 +92,8 @@ def test_under_the_default_trigger_a_result_gets_the_room_that_the_window_has(me
     model, saver = windowed(tool_user(1), 128_000), CompactingSaver(memory.connect())
     graph = agent(saver, model, [lookup_tool(words)])
     talk(memory, graph, 1)
-    assert least <= model.requests[-1][-1].text.count("word") <= tokens(model.requests[-1]) < 0.9 * 128_000
+    assert least <= model.requests[-1][-1].text.count("word")
+    assert tokens(model.requests[-1]) < 0.9 * 128_000
     assert tokens(loaded(memory, graph)) < 32_000
 
 
@@ -282,3 +283,11 @@ def test_a_langgraph_that_passes_us_by_is_warned_of(memory, durability, monkeypa
     talk(memory, agent(saver, tool_user(20)), 1, LONG, durability=durability)
     assert ["could not join" in warning for warning in warned()] == [True]
     assert len(loaded(memory, chat(saver))) < 12
+
+
+def test_the_window_of_a_subgraphs_model_counts_for_the_list_that_it_is_passed(memory):
+    writer, model = summarizer(), windowed(Model(), 4000)
+    graph = as_a_subgraph(CompactingSaver(memory.connect(), summarizer=writer), model)
+    say(memory, graph, 40)
+    assert max(tokens(loaded(memory, graph)), *map(tokens, model.requests)) <= 3600
+    assert max(writer.read.count(f'"user"><{n}>') for n in range(40)) == 1

@@ -24,7 +24,7 @@ _READS = ("get_state", "aget_state")
 _BEFORE_TASKS: dict[type, str] = {ExitStack: "match_cached_writes", AsyncExitStack: "amatch_cached_writes"}
 """By the kind of a loop's `stack`, the method that it calls once a step, just before the tasks run."""
 _BEFORE_LOADING = ("input", "config", "checkpoint_config", "specs", "nodes", "stream", "checkpointer_get_next_version")
-_WHILE_RUNNING = ("tasks", "channels", "checkpoint", "checkpoint_metadata", "checkpoint_ns", "step", "status")
+_WHILE_RUNNING = ("tasks", "channels", "checkpoint", "checkpoint_metadata", "checkpoint_ns", "step", "stop", "status")
 
 
 class Caller(NamedTuple):
@@ -125,6 +125,12 @@ class Loop:
     @property
     def step(self) -> int:
         return int(self._loop.step)
+
+    @property
+    def steps(self) -> range:
+        """The numbers of those that the run has taken."""
+        first = self._loop.stop - self._loop.config["recursion_limit"] - 1
+        return range(first, self.step)
 
     @property
     def checkpoint_id(self) -> str:

@@ -9,13 +9,18 @@ from typing import Any
 from cachetools import LRUCache
 
 from ..adapter.calls import ModelCall, window_of
+from ..adapter.loop import Loop
+from ..adapter.tasks import Node
+from ..archive.records import Handover
 from ..plan.content import text_of, unsaid
 from ..plan.goal import Overflow
-from ..plan.limits import BOUND, Size, Trigger
+from ..plan.limits import BOUND, Limits, Size, Trigger
 from ..plan.messages import Item, content_of, id_of, ids_of, leading_systems, role_of, to_json
 from ..plan.refusals import causes_of, refusal_by_words
 from ..plan.tokens import TokenCounter, estimate
 
+_DEEP_AGENTS_SHARE = 0.7
+"""deepagents summarizes by itself at 85% of the window, by a count that runs up to a quarter over ours."""
 _SAMPLES = 8
 _MOST_OF_THE_LIST = 0.7
 _SOME_OF_THE_LIST = 0.3
@@ -35,6 +40,8 @@ class Habits:
     """As that model states it."""
     overhead: int = 0
     """The system prompt and the tools beside the list, where the replies do not report their usage."""
+    inside: Sequence["Habits"] = ()
+    """Those of the model's nodes in a subgraph to which it passes the list."""
     shortest_prompt: int | None = None
     """The characters of its shortest system prompt. Only what that has grown by counts as a list of its own."""
 
@@ -50,22 +57,68 @@ class Models:
 
     def habits_of(self, spec: Any) -> Habits:
         """`spec` is the graph's description of a node, which lives as long as the graph."""
-        return Habits() if spec is None else self._habits.get(spec) or self._habits.setdefault(spec, Habits())
+        return self._habits.get(spec) or self._habits.setdefault(spec, Habits())
 
-    def seen_in(self, specs: Iterable[Any]) -> list[Habits]:
-        """The habits of those of these nodes that have sent the list to a model."""
-        return [habits for spec in specs if (habits := self._habits.get(spec)) and habits.model_key]
-
-    def window_of(self, nodes: Sequence[Habits], with_profiles: bool) -> int | None:
-        """The smallest window among the models of these nodes: as refusals have shown it, or as profiles state it."""
+    def refused_at(self, model_key: object) -> int | None:
         with self._lock:
-            refused = [self._refused.get(habits.model_key, (0,))[0] for habits in nodes]
-        stated = [habits.window for habits in nodes if with_profiles]
-        return min(filter(None, [*refused, *stated]), default=None)
+            return self._refused.get(model_key, (None,))[0]
 
     def refused(self, call: ModelCall, window: int) -> None:
         with self._lock:
             self._refused[call.model_key] = window, call.model
+
+
+class GraphModels:
+    """What is known of the nodes and the models of the graph that one run belongs to."""
+
+    def __init__(self, models: Models, loop: Loop, handover: Handover) -> None:
+        self._models, self._loop, self._handover = models, loop, handover
+        self._habits = {name: models.habits_of(spec) for name, spec in loop.node_specs.items()}
+
+    def habits_of(self, node: Node) -> Habits:
+        return self._habits.get(node.name) or Habits()
+
+    def seen(self) -> list[Habits]:
+        """The habits of the nodes that have sent the list to a model, here or in a subgraph."""
+        return [each for habits in self._habits.values() for each in (habits, *habits.inside) if each.model_key]
+
+    def within(self, limits: Limits, is_window_stated: bool) -> Limits:
+        """`limits` for the smallest window among the graph's models, and the largest overhead."""
+        seen = self.seen()
+        windows = [self._models.refused_at(habits.model_key) for habits in seen]
+        windows += [] if is_window_stated else [habits.window for habits in seen]
+        window = min(filter(None, [limits.window, *windows]), default=None)
+        if window and self._loop.is_deep_agent:
+            window = int(_DEEP_AGENTS_SHARE * window)
+        return limits.within(window, max((habits.overhead for habits in seen), default=0))
+
+    def _model_nodes(self) -> set[str]:
+        return {*self._handover.model_nodes, *(name for name, habits in self._habits.items() if habits.calls_model)}
+
+    def is_called_now(self) -> bool:
+        """Whether a node of this step is known to call a model."""
+        names = self._model_nodes()
+        return any(node.is_langchains_model or node.name in names for _, node in self._loop.nodes())
+
+    def may_be_called_now(self) -> bool:
+        """Whether one may call a model. While no node is known to, any may, except a hook or a subgraph."""
+        passes_on = any(node.is_known_to_pass_on for _, node in self._loop.nodes())
+        return self.is_called_now() or not (self._model_nodes() or passes_on)
+
+    def node_on_trial(self) -> str | None:
+        """The node of this step, if any, that was refused in the last two runs. A shorter list may be what it needs."""
+        name = self._handover.refused_node
+        return name if self._handover.refusals >= 2 and any(n.name == name for _, n in self._loop.nodes()) else None
+
+    def have_succeeded(self, nodes: Iterable[Node]) -> None:
+        if self._handover.refusals and any(node.name == self._handover.refused_node for node in nodes):
+            self._handover = Handover(self._handover.model_nodes)
+
+    def handover(self, refused_node: str) -> Handover | None:
+        """What the next run has to know, if anything. `refused_node` has been refused without a reason."""
+        earlier = self._handover.refusals if self._handover.refused_node == refused_node else 0
+        handover = Handover(sorted(self._model_nodes()), refused_node, earlier + 1 if refused_node else 0)
+        return handover if any(handover) or any(self._handover) else None
 
 
 class Calls:
@@ -80,7 +133,8 @@ class Calls:
         """The last call that held the list, and got a reply."""
         self._failed: list[ModelCall] = []
 
-    def note(self, call: ModelCall) -> None:
+    def note(self, call: ModelCall, counter: TokenCounter) -> None:
+        """Learn from a call that has ended."""
         if call.error:
             self._failed.append(call)
         if not (self.given and share_sent(self.given, call.messages) >= _MOST_OF_THE_LIST):
@@ -90,7 +144,7 @@ class Calls:
         habits.calls_model = habits.calls_model or call.namespace == self._namespace
         habits.model_key, habits.window = call.model_key, window_of(call.model)
         has_usage = getattr(call.reply, "usage_metadata", None)
-        habits.overhead = 0 if has_usage else self._overhead(call)
+        habits.overhead = self._overhead(call) if counter.local and not has_usage else 0
         self.answered = self.answered if call.error else call
 
     def _overhead(self, call: ModelCall) -> int:

@@ -19,7 +19,7 @@ from ..plan.goal import Overflow
 from ..plan.messages import Item, are_identical, begins_with, id_of, ids_of, is_message, role_of
 from ..plan.standins import name_of
 from .engine import Scope
-from .models import Calls, share_sent
+from .models import Calls, Habits, share_sent
 from .saves import fold_of_payload
 from .shorten import overflow_in, size_of_request
 from .view import View
@@ -72,7 +72,7 @@ def _harmless(method: Callable[["Task", T], T]) -> Callable[["Task", T], T]:
 
 
 class Task:
-    def __init__(self, run: Host, node: Node) -> None:
+    def __init__(self, run: Host, node: Node, habits: Habits) -> None:
         self.scope, self.node, self._run, self._name = run.scope, node, run, run.scope.settings.channel
         self._folds: list[Fold] = []
         """What has been done to the lists that the task holds, in order. Its writes are undone in reverse."""
@@ -85,7 +85,7 @@ class Task:
         """The writes that remove an archived message, by the `id` of what went to the router in their place."""
         self._known: list[KnownFold] = []
         self._verbatim: list[Item] | None = None
-        self.habits = run.scope.engine.shared.models.habits_of(node.spec)
+        self.habits = habits
         self._calls = Calls(self.habits, node.namespace, node.lists)
         self.trial: View | None = None
         """A shorter view that only this task gets. The run keeps it if the task succeeds."""
@@ -93,6 +93,11 @@ class Task:
         """Why the task has failed, if a shorter list may cure that."""
         self._has_failed_subgraph = False
         self._retries = 0
+
+    @property
+    def view(self) -> View:
+        """The one whose short list the task gets."""
+        return self.trial or self._run.view
 
     # Reading.
 
@@ -108,7 +113,7 @@ class Task:
         if not self.node.opts_out:
             # A subgraph recalls for itself, so that no passage gets into its state.
             recalled = NO_FOLD if self.node.has_subgraph or self.trial else run.recalled
-            items = self._folded(self._folded(items, (self.trial or run.view).fold), recalled)
+            items = self._folded(self._folded(items, self.view.fold), recalled)
             self._note_given(items)
         if self.node.blocks_user_input:  # and would take what a tool said, quoted in our summary, for the user's words
             return [item for item in items if not name_of(item)]
@@ -201,14 +206,14 @@ class Task:
     def on_call(self, call: ModelCall) -> None:
         scope = self.scope
         with scope.logging_faults("met a bug in compacting_saver while it watched a model call"):
-            self._calls.note(call)
+            self._calls.note(call, scope.settings.policy.counter)
             scope.last_call = self._calls.answered or scope.last_call
             if self._calls.is_over_bound(call, scope.limits.trigger):
                 cure = _CURE_FOR_OPTING_OUT if self.node.opts_out else _CURE
                 scope.reporter.warn_once(f"sent {self.node.name}", _TOO_LONG, scope.thread.id, self.node.name, cure)
 
     def _overflow_in(self, error: Exception) -> Overflow | None:
-        view = self.trial or self._run.view
+        view = self.view
         if not self._calls.given:
             return None
         if call := self._calls.failed_with(error):
@@ -225,7 +230,7 @@ class Task:
         most = _MOST_RETRIES if overflow and overflow.is_certain else _MOST_TRIALS
         if overflow and self.node.may_run_again and self._retries < most:
             gentle = overflow._replace(is_last_try=self._retries > 0)
-            if shorter := self._run.shorter_view(self.trial or self._run.view, gentle):
+            if shorter := self._run.shorter_view(self.view, gentle):
                 self.trial, self._retries = shorter if shorter.taken else None, self._retries + 1
                 self._folds, self._lent, self._calls.given = [], [], []
                 self.node.lists.clear()
