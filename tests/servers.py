@@ -20,12 +20,16 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+def require(program):
+    if not shutil.which(program):
+        unavailable(f"{program} IS NOT TESTED: put it on the PATH")
+
+
 @contextlib.contextmanager
 def serving(command, folder=None, env=None):
     """Yield the port of a server whose command line holds `{port}`, and may hold `{folder}`."""
     program, *arguments = command.split()
-    if not shutil.which(program):
-        unavailable(f"{program} IS NOT TESTED: put it on the PATH")
+    require(program)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:

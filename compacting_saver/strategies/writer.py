@@ -129,7 +129,7 @@ class SummaryWriter:
 
     def _invoke(self, runnable: Runnable[Any, Any], messages: list[BaseMessage], listener: _Listener) -> Any:
         timeout, started, chat = self._summarizer.timeout, time.monotonic(), chat_model_in(runnable)
-        config: RunnableConfig = {**self._config, "callbacks": [*self._handlers, listener] if chat else self._handlers}
+        config: RunnableConfig = {**self._config, "callbacks": [listener, *self._handlers] if chat else self._handlers}
 
         def check() -> None:
             if exiting.is_set():
