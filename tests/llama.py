@@ -30,9 +30,9 @@ TEMPLATE = """
 {%- endfor -%}
 {%- if add_generation_prompt -%}{{- "<|im_start|>assistant\\n" -}}{%- endif -%}
 """
-# Grammars, which hold the model to a length. What it says by itself differs from one processor to the next.
-BRIEF = 'root ::= "Noted" (" " [a-z]{2,8}){2} "."'
-ENDLESS = 'root ::= " again" root'
+# Options that settle how long an answer is. What the model says by itself differs from one processor to the next.
+BRIEF = {"grammar": 'root ::= "Noted" (" " [a-z]{2,8}){2} "."'}
+ENDLESS = {"ignore_eos": True}
 
 
 class Server:
@@ -41,10 +41,10 @@ class Server:
     def __init__(self, client):
         self.client = client
 
-    def model(self, grammar=BRIEF):
+    def model(self, length=BRIEF):
         """As a user would make it, with no word about the window."""
         url = str(self.client.base_url.join("/v1"))
-        return ChatOpenAI(model="smol", base_url=url, api_key="none", temperature=0, extra_body={"grammar": grammar})
+        return ChatOpenAI(model="smol", base_url=url, api_key="none", temperature=0, extra_body=length)
 
     def fits_template(self, messages):
         """The server's check of a request, without the cost of an answer."""

@@ -75,7 +75,8 @@ def test_a_template_that_demands_alternating_roles_accepts_every_compacted_list(
 
 
 def test_a_chat_goes_on_behind_the_models_own_summary(server, memory, warned):
-    saver = CompactingSaver(memory.connect(), server.model(), trigger=("messages", 9), keep=("messages", 2))
+    settings = {"trigger": ("messages", 9), "keep": ("messages", 2), "summary_timeout": None}
+    saver = CompactingSaver(memory.connect(), server.model(), **settings)
     graph = chat(saver, server.model())
     memory.call(graph, "invoke", {"messages": [SystemMessage("Be brief."), user(0)]}, CONFIG)
     talk(memory, graph, range(1, 4))
