@@ -66,6 +66,7 @@ def server(window):
         model = _model_in(folder)
     # One thread, since threads that wait for each other crawl when other tests share the cores.
     options = f"-c {window} --parallel 1 --cache-ram 0 --threads 1 --offline --host 127.0.0.1 --port {{port}}"
+    options += " --flash-attn off --cache-type-k f32 --cache-type-v f32"  # much faster on short turns
     env = os.environ | {"LLAMA_ARG_CHAT_TEMPLATE": TEMPLATE}
     with (
         serving(f"llama-server --model {model.name} {options}", folder, env) as port,

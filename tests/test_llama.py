@@ -11,7 +11,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from compacting_saver import CompactingSaver, Digest, Trim
 
 from . import llama
-from .support import CONFIG, SMALL, agent, chat, is_ours, loaded, summarizer, talk, tool_user, transcript, user
+from .support import CONFIG, agent, chat, is_ours, loaded, summarizer, talk, tool_user, transcript, user
 
 SYSTEM = "You keep the log of a harbour. " + "Answer in a few words, and never guess at a ship's cargo. " * 4
 
@@ -116,8 +116,10 @@ def test_a_summary_by_the_agents_own_model_is_read_from_the_cache(server, warned
 
 def stopped_summary(store, server, **settings):
     """Compact with a model that never ends. Returns the error, and how many tokens the server wrote."""
-    saver = CompactingSaver(store.connect(), server.model(llama.ENDLESS), **SMALL, **settings)
-    store.call(chat(saver), "update_state", CONFIG, {"messages": transcript(4)}, as_node="model")
+    # The prompt is short, so that the model soon begins to write. Left alone, it fills the window.
+    settings["summary_prompt"] = "Sum up: {messages}"
+    saver = CompactingSaver(store.connect(), server.model(llama.ENDLESS), **settings)
+    store.call(chat(saver), "update_state", CONFIG, {"messages": transcript(7)}, as_node="model")
     (compaction,) = store.call(saver, "compactions", CONFIG)
     written = server.wait_until_idle()
     assert server.model().invoke("Hello.").text.startswith("Noted")
@@ -125,14 +127,12 @@ def stopped_summary(store, server, **settings):
 
 
 def test_a_summary_that_has_timed_out_frees_the_server(server, memory):
-    # The prompt is short, so that the time runs out while the model writes. Left alone, it fills the window.
-    error, written = stopped_summary(memory, server, summary_timeout=2, summary_prompt="Sum up: {messages}")
-    assert "summary_timeout=2" in error
+    error, written = stopped_summary(memory, server, trigger=("messages", 14), summary_timeout=3)
+    assert "summary_timeout=3" in error
     assert written < 1000
 
 
 def test_a_summary_that_has_outrun_its_room_frees_the_server(server, open_store):
-    settings = {"summary_timeout": None, "summary_prompt": "Sum up: {messages}", "context_window": 600}
-    error, written = stopped_summary(open_store("memory-sync"), server, **settings)
+    error, written = stopped_summary(open_store("memory-sync"), server, trigger=("tokens", 120), summary_timeout=None)
     assert "past its room" in error
     assert written < 1000
