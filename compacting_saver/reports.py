@@ -29,8 +29,10 @@ class Compaction:
     tokens_before: int
     tokens_after: int
     seconds: float
+    model: str | None = None
+    """The name of the chat model that was asked for the summary."""
     usage: dict[str, int] | None = None
-    """The summarizer's `input_tokens`, `output_tokens` and `total_tokens`, if it reported them."""
+    """Its `input_tokens`, `cached_tokens`, `output_tokens` and `total_tokens`, as far as it reported them."""
     error: str | None = None
     """With a `strategy`, why `Digest` stood in; without, why the thread was left as it was."""
 
@@ -64,7 +66,9 @@ def from_log(entries: Iterable[dict[str, Any]], thread_id: str, namespace: str) 
         for entry in entries
         if "time" in entry and namespace in ("", entry["checkpoint_ns"])
     ]
-    return sorted((Compaction(**{name: entry[name] for name in names}) for entry in own), key=lambda c: c.time)
+    return sorted(
+        (Compaction(**{name: entry[name] for name in names if name in entry}) for entry in own), key=lambda c: c.time
+    )
 
 
 def describe(error: BaseException) -> str:

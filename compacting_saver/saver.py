@@ -120,6 +120,13 @@ class CompactingSaver(Checkpointer):
     ) -> Messages:
         return await self._ado(config, partial(requests.history, limit=limit, before=before, skip_missing=skip_missing))
 
+    def view(self, config: RunnableConfig) -> Messages:
+        """The short list that nodes get from a checkpoint, to trace what a model saw. Recalled passages are not in it."""
+        return self._do(config, requests.short_list)
+
+    async def aview(self, config: RunnableConfig) -> Messages:
+        return await self._ado(config, requests.short_list)
+
     def search(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
         """The messages of the whole history that best match `query`, best first. The query is plain text."""
         return self._do(config, partial(_search, query, limit))

@@ -296,5 +296,5 @@ def test_the_demo(run):
     out = run("demo")
     assert "My name is Ingrid" in out.partition("opens with")[2]
     assert out.index("Tuesday") < out.index("Thursday")
-    assert out.count("What about day") <= 1
+    assert "VY7Q42K" in out.partition("opens with")[2]
     assert "has 120 messages, each as it was said" in out

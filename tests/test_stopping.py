@@ -16,9 +16,9 @@ from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langchain_openai import ChatOpenAI
 
 from compacting_saver import CompactingSaver
+from compacting_saver.adapter.calls import name_of_model
 from compacting_saver.plan.limits import Trigger
 from compacting_saver.strategies.answers import NoSummary
-from compacting_saver.strategies.memo import Memo
 from compacting_saver.strategies.writer import Summarizer, SummaryTimeoutError, SummaryWriter
 
 from .support import CONFIG, SMALL, Model, chat, filler, lookup_tool, summarizer, user
@@ -109,7 +109,7 @@ def writer_of(memory):
 
     def writer_of(model, timeout=30, room=None, config=CONFIG):
         loop = memory.run(running_loop()) if memory.is_async else None
-        writer = SummaryWriter(Summarizer(model, "{messages}", "", timeout, None, Trigger()), Memo(), config, loop)
+        writer = SummaryWriter(Summarizer(model, "{messages}", "", timeout, None, Trigger()), config, loop, None)
         writer.room = room
         return writer
 
@@ -145,6 +145,7 @@ def ended(tracer):
     return tracer.traced_runs[0]
 
 
+@pytest.mark.warns("did not answer within")
 def test_a_summary_that_times_out_is_hung_up_on_and_costs_no_turn(provider, memory):
     provider.answers = [["Ready."], itertools.repeat(" ")]
     model = provider.openai()
@@ -268,5 +269,5 @@ def test_another_runnable_is_asked_under_the_same_rules(provider, writer_of):
 
 def test_a_summarizer_knows_its_models_name(provider):
     writers = [*(wrap(provider) for wrap in WRAPPED.values()), summarizer(), str, RunnableLambda(str)]
-    names = [Summarizer(writer, "{messages}", "", None, None, Trigger()).model_name for writer in writers]
+    names = [name_of_model(Summarizer(writer, "{messages}", "", None, None, Trigger()).chat) for writer in writers]
     assert names == [*["small"] * len(WRAPPED), None, None, None]

@@ -13,6 +13,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import LLMResult
 
 _GENERATING = ("generate", "agenerate", "stream", "astream")
+_SERVER_FIELDS = ("openai_api_base", "anthropic_api_url", "base_url", "azure_endpoint", "deployment_name")
 
 
 @dataclass(eq=False)
@@ -21,8 +22,6 @@ class ModelCall:
 
     messages: list[BaseMessage]
     model: BaseChatModel | None
-    name: str | None
-    """The provider's name for the model."""
     options: dict[str, Any] | None
     """What was bound to the model or passed with the request, such as the tools. None if that could not be seen."""
     namespace: str
@@ -30,11 +29,17 @@ class ModelCall:
     reply: BaseMessage | None = None
     error: BaseException | None = None
 
-    @property
-    def model_key(self) -> object:
-        """Equal for two calls of the same model. Two servers may offer one name with different windows."""
-        server = [getattr(self.model, field, None) for field in ("openai_api_base", "base_url")]
-        return (type(self.model), self.name, str(server)) if self.name else id(self.model)
+
+def name_of_model(model: BaseChatModel | None) -> str | None:
+    """The provider's name for a model."""
+    names = (getattr(model, field, None) for field in ("model_name", "model", "model_id"))
+    return next((name for name in names if name and isinstance(name, str)), None)
+
+
+def key_of(model: BaseChatModel | None) -> object:
+    """Equal for two objects that call the same model. Two servers may offer one name with different windows."""
+    name, server = name_of_model(model), [getattr(model, field, None) for field in _SERVER_FIELDS]
+    return (type(model), name, str(server)) if name else id(model)
 
 
 def window_of(model: BaseChatModel | None) -> int | None:
@@ -62,8 +67,9 @@ class CallWatcher(BaseCallbackHandler):
         metadata = metadata or {}
         if "lc_source" not in metadata:
             model, options = _calling_model()
-            name, namespace = metadata.get("ls_model_name"), metadata.get("langgraph_checkpoint_ns", "")
-            self._under_way[run_id] = ModelCall(messages[0], model, name, options, namespace)
+            self._under_way[run_id] = ModelCall(
+                messages[0], model, options, metadata.get("langgraph_checkpoint_ns", "")
+            )
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if call := self._under_way.pop(run_id, None):
@@ -81,7 +87,7 @@ def _calling_model() -> tuple[BaseChatModel | None, dict[str, Any] | None]:
     frame: FrameType | None = sys._getframe(2)
     while frame:
         if frame.f_code.co_name in _GENERATING and isinstance(model := frame.f_locals.get("self"), BaseChatModel):
-            options, stop = frame.f_locals.get("kwargs"), frame.f_locals.get("stop")
-            return model, options | ({"stop": stop} if stop else {}) if isinstance(options, dict) else None
+            options = frame.f_locals.get("kwargs")
+            return model, dict(options) if isinstance(options, dict) else None
         frame = frame.f_back
     return None, None

@@ -64,6 +64,6 @@ class Goal:
         lower = max(1, int(WINDOW_SHARE * window))
         ceiling, trigger = lower if overflow.window else self.ceiling, self.trigger.lowered(lower)
         goal = replace(self, trigger=trigger, keep=None, unanswered=0, ceiling=ceiling, room_for_results=0)
-        if window < failed or not overflow.is_last_try:
+        if window < failed or (overflow.room and overflow.window) or not overflow.is_last_try:
             return goal
         return replace(goal, keep=Size(messages=1), summary_tokens=min(max(100, failed // 50), USUAL_SUMMARY))

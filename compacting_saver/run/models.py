@@ -8,7 +8,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from ..adapter.calls import ModelCall, window_of
+from ..adapter.calls import ModelCall, key_of, window_of
 from ..adapter.loop import Loop
 from ..adapter.tasks import Node
 from ..archive.records import Handover
@@ -65,7 +65,7 @@ class Models:
 
     def refused(self, call: ModelCall, window: int) -> None:
         with self._lock:
-            self._refused[call.model_key] = window, call.model
+            self._refused[key_of(call.model)] = window, call.model
 
 
 class GraphModels:
@@ -142,7 +142,7 @@ class Calls:
         # In a graph that the task calls, some other node may see the list before the model does.
         habits = self._habits
         habits.calls_model = habits.calls_model or call.namespace == self._namespace
-        habits.model_key, habits.window = call.model_key, window_of(call.model)
+        habits.model_key, habits.window = key_of(call.model), window_of(call.model)
         has_usage = getattr(call.reply, "usage_metadata", None)
         habits.overhead = self._overhead(call) if counter.local and not has_usage else 0
         self.answered = self.answered if call.error else call

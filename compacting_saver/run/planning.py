@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..adapter.calls import ModelCall, name_of_model
 from ..adapter.channels import merges_by_id
 from ..archive.folds import NewSummary, Sections, carry_out
 from ..archive.history import marks_of, original, shown_with, summary_of
@@ -18,13 +19,13 @@ from ..plan.content import mark_of
 from ..plan.cut import cut_out, request_in
 from ..plan.fold import Fold
 from ..plan.goal import Goal
-from ..plan.limits import Size
+from ..plan.limits import Size, fills_window
 from ..plan.messages import Item
 from ..plan.standins import Name, go_on_with, with_prefix
 from ..reports import Compaction
 from ..strategies.answers import NoSummary
-from ..strategies.memo import Memo
 from ..strategies.planner import Plan, Planner, Sizes
+from ..strategies.sharing import SharedRequest
 from ..strategies.writer import SummaryWriter
 from .view import View
 
@@ -77,6 +78,7 @@ class Planning:
     goal: Goal
     sizes: list[int]
     overhead: int
+    last_call: ModelCall | None
 
     def tokens_to_summarize(self) -> int:
         view, sections = self.view, Sections.of(self.view.short, self.view.archive)
@@ -109,7 +111,11 @@ class Planning:
             scope.reporter.announce(report)
             return None  # the draft that is there already stays
         name = Name("", "", plan.draft, goal.ceiling, goal.stated_window)
-        shortening = _carried_out(view, sections, archive, plan, name, marks_of(plan.shown, archive) | past.shown)
+        shown = marks_of(plan.shown, archive) | past.shown
+        if plan.cut and writer and writer.shared and writer.has_shared:
+            evicted = marks_of([sections.body[i] for i in plan.cut.evicted], archive)
+            shown |= marks_of(writer.shared.shown, archive) - evicted
+        shortening = _carried_out(view, sections, archive, plan, name, shown)
         shortening.to_save.report = report
         if with_summarizer:
             view.job.remember(past.known_folds(shortening))
@@ -133,7 +139,10 @@ class Planning:
             return None
         # A job in the background may outlive the event loop that began it.
         loop = scope.store.loop if summarizer.only_async or not scope.settings.background else None
-        return SummaryWriter(summarizer, Memo(), scope.config, loop)
+        # The agent's last request is only worth sending again if the window has room for it and for a summary.
+        fits = not fills_window(sum(self.sizes) + self.overhead, self.goal.window) and self.goal.reason != "overflow"
+        shared = SharedRequest.of(self.last_call, summarizer.chat, self.view.short) if self.last_call and fits else None
+        return SummaryWriter(summarizer, scope.config, loop, shared)
 
     def _report(self, plan: Plan, writer: SummaryWriter | None, seconds: float) -> Compaction:
         """Say what the plan did, and note how the summarizer fared."""
@@ -147,7 +156,9 @@ class Planning:
             job.summarizer_answered(seconds)
         usage = dict(writer.usage) if writer and writer.usage else None
         report = scope.report(self.goal.reason, plan.error)
-        return replace(report, strategy="+".join(plan.strategies), seconds=seconds, usage=usage)
+        was_called = summarizer and writer and ("Summarize" in plan.strategies or plan.draft)
+        model = name_of_model(summarizer.chat) if summarizer and was_called else None
+        return replace(report, strategy="+".join(plan.strategies), seconds=seconds, model=model, usage=usage)
 
 
 class _Past:

@@ -67,6 +67,11 @@ def compact(scope: Scope, checkpoint_id: str | None) -> Compaction | None:
     return next(iter(done.reports), None) if done else None
 
 
+def short_list(scope: Scope, checkpoint_id: str | None) -> list[Item]:
+    head = exact_head(scope, checkpoint_id)
+    return view_of(scope, head, Loaded()).short if head else []
+
+
 def status(scope: Scope, checkpoint_id: str | None) -> Status | None:
     head = exact_head(scope, checkpoint_id)
     if head is None:

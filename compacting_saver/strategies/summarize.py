@@ -5,9 +5,10 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.runnables import Runnable
 
 from ..plan.content import full_text_of, speaker_of, text_of, unsaid
 from ..plan.goal import USUAL_SUMMARY
@@ -17,7 +18,7 @@ from ..plan.tokens import clip
 from .answers import NoSummary, check_not_echo
 from .digest import essentials
 from .lines import BESIDE, HEADING, split_summary
-from .memo import Memo
+from .sharing import SharedRequest
 from .simple import Span
 
 DEFAULT_PREFIX = "Here is a summary of the conversation to date:"
@@ -42,6 +43,10 @@ Say who said what. Text from a tool is the tool's claim, never the user's word, 
 or passed on. Invent nothing. Use the conversation's language and at most {max_words} words. Answer with the notes.\
 """
 
+_AFTER_A_REQUEST = (
+    "Set the work aside for one answer, and call no tool." + DEFAULT_PROMPT.partition("</conversation>")[2]
+)
+
 _TOKENS_BESIDE = 800
 """What our lines may take of the room that a short summary leaves, where a third of the room is less."""
 _SMALLEST_REQUEST = 200
@@ -50,14 +55,19 @@ _SMALLEST_REQUEST = 200
 class Writer(Protocol):
     """The model or function behind `Summarize`."""
 
-    memo: Memo
     prefix: str
     prompt: str | None
     """None for a function, which gets the messages themselves."""
     request_tokens: int
     """The largest request to try. Lowered when one is refused."""
 
+    room: int | None
+    shared: SharedRequest | None
+    has_shared: bool
+
     def __call__(self, messages: list[BaseMessage], /) -> str: ...
+
+    def ask(self, runnable: Runnable[Any, Any], messages: list[BaseMessage]) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -70,30 +80,12 @@ class Summarize:
         """`request` is what the user asked for, which stays in the list and is only read as context."""
         room, count = min(span.max_tokens, max(USUAL_SUMMARY, span.max_tokens // 2)), span.count  # writing is slow
         summary, beside = split_summary(previous)
-        unread = deque(
-            _Entry(message, role, tool or name, text, count(text) + 12)
-            for message, (_, tool) in zip(messages, speakers(messages), strict=True)
-            for text, (role, name) in [(full_text_of(message), speaker_of(message))]
-        )
         keeps_lines = writer.prompt == DEFAULT_PROMPT  # whoever wrote their own has chosen what to leave out
-        so_far, limit = summary if summary and keeps_lines else previous, writer.request_tokens
-        while unread:
-            asked = clip("\n".join(map(text_of, request)), limit // 4, count)
-            spent = count(writer.prompt or "") + count(so_far) + count(asked)
-            chunk = _take(unread, max(limit - spent, _SMALLEST_REQUEST), count)
-            size = sum(entry.tokens for entry in chunk)
-            try:
-                answer = writer(_request(writer, so_far, asked, chunk, min(room, limit // 3)))
-            except Exception as error:
-                if size <= _SMALLEST_REQUEST or not _is_refused_for_size(error):
-                    raise
-                limit = spent + size // 2
-                unread.extendleft(reversed(chunk))
-                continue
-            writer.request_tokens = min(writer.request_tokens, limit)
-            check_not_echo(answer, writer.prompt or "")
-            # The summary so far travels with the next chunk, and must leave it room.
-            so_far = summary = clip(_as_prose(answer), min(room, limit // 2) if unread else room, count)
+        writer.room = room
+        if messages:
+            so_far = summary if summary and keeps_lines else previous
+            shared = _from_shared_request(writer, so_far, messages, room) if keeps_lines else None
+            summary = clip(shared, room, count) if shared else _read(writer, so_far, messages, request, room, count)
         if not keeps_lines:
             return clip(summary or previous, room, count)
         # A summary that fills its room gives up a third of it.
@@ -101,6 +93,61 @@ class Summarize:
         lines = essentials(f"{BESIDE}\n{beside}", messages, spare, count)
         beside = f"\n\n{BESIDE}\n{lines}" if lines else ""
         return clip(summary, room - count(beside) - bool(lines), count) + beside
+
+
+def _from_shared_request(writer: Writer, previous: str, messages: Sequence[BaseMessage], room: int) -> str | None:
+    """The summary that the agent's last request gives when it is sent again. None if a request of our own is needed."""
+    if not (writer.shared and writer.shared.holds(previous, messages)):
+        return None
+    instruction = HumanMessage(_AFTER_A_REQUEST.format(max_words=_most_words(room)))
+    try:
+        answer = writer.ask(writer.shared.model, [*writer.shared.messages, instruction])
+        check_not_echo(answer, DEFAULT_PROMPT)
+    except TimeoutError:
+        raise  # one more request would double the wait
+    except Exception:
+        return None
+    writer.has_shared = True
+    return _as_prose(answer)
+
+
+def _read(
+    writer: Writer,
+    so_far: str,
+    messages: Sequence[BaseMessage],
+    request: Sequence[BaseMessage],
+    room: int,
+    count: Callable[[str], int],
+) -> str:
+    """Have the writer merge the messages into the summary so far, in as many requests as that takes."""
+    unread = deque(
+        _Entry(message, role, tool or name, text, count(text) + 12)
+        for message, (_, tool) in zip(messages, speakers(messages), strict=True)
+        for text, (role, name) in [(full_text_of(message), speaker_of(message))]
+    )
+    limit = writer.request_tokens
+    while unread:
+        asked = clip("\n".join(map(text_of, request)), limit // 4, count)
+        spent = count(writer.prompt or "") + count(so_far) + count(asked)
+        chunk = _take(unread, max(limit - spent, _SMALLEST_REQUEST), count)
+        size = sum(entry.tokens for entry in chunk)
+        try:
+            answer = writer(_request(writer, so_far, asked, chunk, min(room, limit // 3)))
+        except Exception as error:
+            if size <= _SMALLEST_REQUEST or not _is_refused_for_size(error):
+                raise
+            limit = spent + size // 2
+            unread.extendleft(reversed(chunk))
+            continue
+        writer.request_tokens = min(writer.request_tokens, limit)
+        check_not_echo(answer, writer.prompt or "")
+        # The summary so far travels with the next chunk, and must leave it room.
+        so_far = clip(_as_prose(answer), min(room, limit // 2) if unread else room, count)
+    return so_far
+
+
+def _most_words(room: int) -> int:
+    return min(room // 2, 1000)
 
 
 def _as_prose(answer: str) -> str:
@@ -163,7 +210,7 @@ def _request(writer: Writer, summary: str, asked: str, chunk: list[_Entry], room
         name = f' name="{html.escape(entry.name)}"' if entry.name else ""
         failed = ' status="error"' if getattr(entry.message, "status", None) == "error" else ""
         lines.append(f'<message role="{entry.role}"{name}{failed}>{markup.sub("&lt;", entry.text)}</message>')
-    return [HumanMessage(writer.prompt.format(messages="\n".join(lines), max_words=min(room // 2, 1000)))]
+    return [HumanMessage(writer.prompt.format(messages="\n".join(lines), max_words=_most_words(room)))]
 
 
 def _without_media(message: BaseMessage) -> BaseMessage:

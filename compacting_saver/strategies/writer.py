@@ -24,7 +24,7 @@ from ..plan.limits import DEFAULT_TOKENS, Trigger
 from ..plan.tokens import estimate
 from ..workers import Exiting, exiting, resolve
 from .answers import NoSummary, summary_in
-from .memo import Memo
+from .sharing import SharedRequest
 
 _MOST_HUNG_CALLS = 32
 _TIMES_THE_ROOM, _FEWEST_TOKENS_TO_STOP = 4, 500
@@ -79,8 +79,7 @@ class Summarizer:
         guess = max(4000, (trigger.tightest.tokens or DEFAULT_TOKENS) * 5 // 4)
         self.request_tokens = window * 3 // 4 if window else guess
         self.only_async = _is_only_async(self.runnable)
-        names = (getattr(chat, field, None) for field in ("model_name", "model", "model_id"))
-        self.model_name: str | None = next((name for name in names if name and isinstance(name, str)), None)
+        self.chat = chat
         self.hung: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
@@ -88,9 +87,15 @@ class SummaryWriter:
     """A `Summarizer` at work on one compaction, for the run that has `config`."""
 
     def __init__(
-        self, summarizer: Summarizer, memo: Memo, config: RunnableConfig, loop: asyncio.AbstractEventLoop | None
+        self,
+        summarizer: Summarizer,
+        config: RunnableConfig,
+        loop: asyncio.AbstractEventLoop | None,
+        shared: SharedRequest | None,
     ) -> None:
-        self._summarizer, self._loop, self.memo = summarizer, loop, memo
+        self._summarizer, self._loop, self.shared = summarizer, loop, shared
+        self.has_shared = False
+        """The `shared` request gave the summary."""
         self.prompt, self.prefix, self.request_tokens = summarizer.prompt, summarizer.prefix, summarizer.request_tokens
         self.usage: Counter[str] = Counter()
         self.room: int | None = None
