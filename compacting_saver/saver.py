@@ -121,7 +121,7 @@ class CompactingSaver(Checkpointer):
         return await self._ado(config, partial(requests.history, limit=limit, before=before, skip_missing=skip_missing))
 
     def view(self, config: RunnableConfig) -> Messages:
-        """The short list that nodes get from a checkpoint, to trace what a model saw. Recalled passages are not in it."""
+        """The short list that nodes get from a checkpoint, without the passages of `auto_recall`."""
         return self._do(config, requests.short_list)
 
     async def aview(self, config: RunnableConfig) -> Messages:

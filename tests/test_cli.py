@@ -167,6 +167,19 @@ def test_history_prints_what_openais_format_has_no_place_for(database, run):
     assert lines[1]["tool_calls"][0]["function"]["name"] == "lookup"
 
 
+def test_inspect_prints_the_short_list(database, run):
+    fill(database, t=transcript(20))
+    run("compact", database.location, "--trigger", "messages:8", "--keep", "messages:2")
+    lines = [json.loads(line) for line in run("inspect", database.location, "t", "--view", "--json").splitlines()]
+    assert [line["content"][:17] for line in lines] == [
+        "Here is a summary",
+        "Understood.",
+        "question <19>",
+        "re: question <19>",
+    ]
+    assert "needs a THREAD" in run("inspect", database.location, "--view", status=1)
+
+
 def test_erase(database, run):
     fill(database, t=[user(99, "My card is 4111-2222."), *transcript(20)[1:]])
     run("compact", database.location, "--trigger", "messages:8")

@@ -122,3 +122,19 @@ def test_so_does_one_that_has_cleared_results_and_no_summary(memory):
     assert "cleared" in str(loaded(memory, chat(saver)))
     graph = chat(CompactingSaver(memory.connect(), full_state=True))
     assert loaded(memory, graph) == memory.call(saver, "history", CONFIG)
+
+
+@pytest.mark.parametrize("full_state", [False, True])
+def test_view_gives_what_the_model_saw_at_each_past_step(store, full_state):
+    model = tool_user(8)
+    graph = agent(
+        CompactingSaver(store.connect(), summarizer(), trigger=("messages", 12), full_state=full_state), model
+    )
+    talk(store, graph, 4)
+    steps = [state.config for state in store.call(graph, "get_state_history", CONFIG) if state.next == ("model",)]
+    restarted = CompactingSaver(store.connect(), full_state=full_state)
+    assert [store.call(restarted, "view", config) for config in reversed(steps)] == model.requests
+    assert [store.call(restarted, "status", config).messages for config in reversed(steps)] == [
+        *map(len, model.requests)
+    ]
+    assert store.call(restarted, "view", {"configurable": {"thread_id": "nobody"}}) == []

@@ -74,6 +74,8 @@ class Served(NamedTuple):
     is_replaced: bool = False
     has_erasure: bool = False
     handover: Handover = Handover()
+    seen: Outline | None = None
+    """The newest fold of the list that was made here, for the next step or the next run. Only `view` reads it."""
 
 
 def served(saved: CheckpointTuple, name: str) -> Served:
@@ -108,6 +110,10 @@ def served(saved: CheckpointTuple, name: str) -> Served:
         bool(applied_ones),
         any(record.get("erases") for record in applied_ones),
         next((Handover(*record["handover"]) for record in reversed(timed) if "handover" in record), Handover()),
+        next(
+            (Outline(*seen) for record in reversed(timed) if (seen := record.get("seen") or record.get("outline"))),
+            None,
+        ),
     )
 
 
@@ -169,6 +175,10 @@ def check_record(channel: str, check: str) -> Record:
 
 def outline_record(channel: str, outline: Outline) -> Record:
     return {"channel": channel, "outline": list(outline), "time": time.time()}
+
+
+def seen_record(channel: str, fold: Fold) -> Record:
+    return {"channel": channel, "seen": list(Outline.of(fold)), "time": time.time()}
 
 
 def handover_record(channel: str, handover: Handover) -> Record:

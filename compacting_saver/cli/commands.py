@@ -104,6 +104,10 @@ def _thread(options: Namespace, writable: bool = False) -> Iterator[tuple[Compac
 
 
 def inspect(options: Namespace) -> int:
+    if options.view:
+        if options.thread is None:
+            raise UserError("--view needs a THREAD")
+        return _print_messages(options, CompactingSaver.view)
     return _inspect_store(options) if options.thread is None else _inspect_thread(options)
 
 
@@ -189,8 +193,12 @@ def _compact(saver: CompactingSaver, sweep: Sweep) -> int:
 
 
 def history(options: Namespace) -> int:
+    return _print_messages(options, CompactingSaver.history)
+
+
+def _print_messages(options: Namespace, read: Callable[[CompactingSaver, RunnableConfig], list[Item]]) -> int:
     with _thread(options) as (saver, config, _):
-        items = saver.history(config)
+        items = read(saver, config)
     for item in items:
         if options.json:
             print(*map(json_line, _as_openai(item)), sep="\n")

@@ -97,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command(commands.inspect, "list the threads by size, or show one thread's compactions and summary")
     sub.add_argument("thread", metavar="THREAD", nargs="?")
+    sub.add_argument("--view", action="store_true", help="print the short list that the thread's nodes get")
     sub.add_argument("--json", action="store_true")
 
     sub = command(commands.compact, "compact the threads that are over the trigger")

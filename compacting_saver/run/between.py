@@ -1,11 +1,13 @@
 """Compaction between runs, where the short list goes into a record on the thread's latest checkpoint."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..adapter.channels import is_at_rest
 from ..adapter.checkpoints import sends_of
 from ..archive.folds import can_take_effect
+from ..archive.known import KnownFold
 from ..archive.parts import is_private
 from ..archive.records import Head, Outline, Record, as_write, check_of, check_record, outline_record
 from ..plan.messages import are_same
@@ -26,6 +28,8 @@ class Stopped(NamedTuple):
     sends: Any = None
     """The checkpoint's `Send`s, as the run had them."""
     loaded: Loaded = Loaded()
+    known: Sequence[KnownFold] = ()
+    """Those that the run's view had not used yet, such as a subgraph's."""
 
 
 class Compacted(NamedTuple):
@@ -77,7 +81,7 @@ def compact_head(
         else:
             # Only a graph's own copy of the saver is sure to load the types in a `Send` as they were.
             sends = sends_of(head.saved.checkpoint) if is_where_it_stopped else None
-            view = view_of(scope, head, stopped.loaded)
+            view = view_of(scope, head, stopped.loaded).knowing(stopped.known)
         running = bool(scope.namespace) or not head.has_ended  # a subgraph's parent is still at work
         view = shortened(view, occasion._replace(running=running), may_go_on)
         if (reports := commit(head, view, checkpoint_id, sends)) is not None:

@@ -130,4 +130,5 @@ class Ending:
         saves, summary = self.saves, self.view.summary or self.first_summary
         # A run that saved nothing may have an update in its channel that is still only a pending write.
         own = None if self.loaded and saves.last_id == self.loaded.saved.checkpoint["id"] else self.view
-        return Stopped(saves.last_id, own, saves.last_sends, Loaded(summary and summary.item, self._outline()))
+        loaded = Loaded(summary and summary.item, self._outline())
+        return Stopped(saves.last_id, own, saves.last_sends, loaded, self.view.known)

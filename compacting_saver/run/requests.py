@@ -9,7 +9,7 @@ from ..adapter.channels import delta_counters, is_finished, pending_lists, writt
 from ..adapter.checkpoints import values_of, will_be_loaded
 from ..adapter.names import START
 from ..archive.history import summaries, whole_history
-from ..archive.records import Head
+from ..archive.records import Head, served
 from ..archive.upkeep import build_in_erasures, drop_unreferenced_parts, heads_of, overwrite
 from ..plan.cut import groups_of, request_in
 from ..plan.messages import Item, are_same, id_of
@@ -69,14 +69,28 @@ def compact(scope: Scope, checkpoint_id: str | None) -> Compaction | None:
 
 def short_list(scope: Scope, checkpoint_id: str | None) -> list[Item]:
     head = exact_head(scope, checkpoint_id)
-    return view_of(scope, head, Loaded()).short if head else []
+    return _view_at(scope, head).short if head else []
+
+
+def _view_at(scope: Scope, head: Head) -> View:
+    """The view that the nodes got at this checkpoint, or will get."""
+    found, is_first = head.served, head.has_ended or not scope.settings.full_state
+    # A state that keeps every message has a fold noted only where it was made, and where the run began.
+    while not (found.seen or is_first) and found.saved.parent_config:
+        is_first, parent = found.saved.metadata.get("source") == "input", scope.store.get(found.saved.parent_config)
+        if parent is None:
+            break
+        found = served(parent, scope.settings.channel)
+    view = view_of(scope, head, Loaded())
+    fold = found.seen and found.seen.fold_of(view.items)
+    return view.with_fold(fold) if fold else view
 
 
 def status(scope: Scope, checkpoint_id: str | None) -> Status | None:
     head = exact_head(scope, checkpoint_id)
     if head is None:
         return None
-    view = view_of(scope, head, Loaded())
+    view = _view_at(scope, head)
     gauge = Gauge.of(view)
     planning = planning_for(view, Occasion("manual", not head.has_ended), gauge)
     assert planning, "a manual compaction is always planned"

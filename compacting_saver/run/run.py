@@ -44,6 +44,8 @@ from ..adapter.tasks import Hooks, Node, opts_out
 from ..archive.records import (
     Handover,
     Served,
+    as_write,
+    seen_record,
 )
 from ..plan.cut import Input
 from ..plan.fold import NO_FOLD, Fold
@@ -224,6 +226,10 @@ class Run:
                 root = root._parent
             for report in reports:
                 root._loop.announce(as_event(report), self._loop)
+            if view.taken and not self._loop.saves_only_at_exit:  # so that `saver.view` can tell what this step saw
+                record = seen_record(self.channel, view.fold_of_stored)
+                with self.scope.logging_faults("has a step whose short list was not noted"):
+                    self.scope.store.write(*as_write(self.scope.at(self._loop.checkpoint_id), record))
 
     def _start_tasks(self) -> None:
         with self.scope.logging_faults("met a bug in compacting_saver, so its nodes got the whole list"):

@@ -5,6 +5,7 @@ archive, but store nothing, so any of them can be given up half way and begun ag
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -72,6 +73,13 @@ class View:
     def staged(self) -> list[Part]:
         """The archive parts that `short` names, and that are not stored yet."""
         return [part for each in self.taken if not each.to_save.is_saved for part in each.to_save.parts]
+
+    @property
+    def fold_of_stored(self) -> Fold:
+        """The fold from the list that the last checkpoint holds to `short`."""
+        if self.scope.settings.full_state:
+            return self.fold
+        return functools.reduce(lambda a, b: a.then(b, a.before), (each.fold for each in self.taken))
 
     @property
     def overhead(self) -> int:
@@ -183,6 +191,9 @@ class View:
 
     # Folds.
 
+    def with_fold(self, fold: Fold) -> "View":
+        return self._of(self.items, fold)
+
     def with_outline(self, outline: Outline | None) -> "View":
         """With the fold that was stored beside a state that keeps every message."""
         if outline is None or self.fold.before:
@@ -209,5 +220,6 @@ class View:
         return view._of(self.items, self.fold.then(shortening.fold, self.items))
 
     def once_saved(self) -> "View":
-        """For when all that was `taken` is stored. The known folds have had their chance."""
-        return replace(self, archive=self.scope.archive(), taken=(), known=()) if self.taken else self
+        """For when all that was `taken` is stored. The known folds have had their chance, unless a summary is owed."""
+        known = self.known if self.summary and self.summary.name.draft else ()
+        return replace(self, archive=self.scope.archive(), taken=(), known=known) if self.taken else self
