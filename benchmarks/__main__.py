@@ -16,16 +16,17 @@ try:
     from tqdm import tqdm
 
     from . import operations, postgres, targets, workloads
-    from .plots import plot
+    from .plots import plot, plot_headline
     from .race import race
     from .recall import recall
     from .stores import KINDS, Store
 except ImportError as error:
     sys.exit(f"The benchmarks need {error.name}: pip install '.[benchmark]'")
 
-SUITES = ("peers", "cost", "long-run", "storage", "overhead", "waiting", "ageing", "paging", "operations", "recall")
 TARGETS = {
     "cost": targets.cost,
+    "realistic": targets.realistic,
+    "sharing": targets.sharing,
     "long-run": targets.long_run,
     "storage": targets.storage,
     "overhead": targets.below_the_trigger,
@@ -33,6 +34,7 @@ TARGETS = {
     "ageing": targets.ageing,
     "paging": targets.paging,
 }
+SUITES = ("peers", *TARGETS, "operations", "recall", "plot")
 TRIGGER, KEEP = ("tokens", 8000), ("tokens", 2000)
 CAVEAT = (
     "The models are fakes. So nothing here measures the quality of a model's summary or a provider's latency; "
@@ -108,6 +110,9 @@ def main():
         for name, shared, run in progress:
             progress.set_description(f"{name} {shared.get('store', '')}")
             results.setdefault(name, []).extend({**shared, **row} for row in run())
+        if "plot" in options.only:
+            series = targets.headline(partial(Store, options.stores[0], False, url), options.quick)
+            plot_headline(*series, options.out / "headline.png")
     for name, rows in results.items():
         if rows and "contender" in rows[0]:
             plot(

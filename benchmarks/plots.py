@@ -1,4 +1,4 @@
-"""One figure for each race."""
+"""One figure for each race, and the README's."""
 
 import matplotlib
 
@@ -40,4 +40,26 @@ def plot(rows, title, path):
     for each in axes.values():
         each.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
+    pyplot.close(figure)
+
+
+def plot_headline(waits, stored, path):
+    """Each argument maps a contender's name to its series. `stored` has a value every ten turns."""
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
+    looks = {
+        "SummarizationMiddleware, untrimmed": {"label": "SummarizationMiddleware", "color": "#d1495b"},
+        "ours": {"label": "CompactingSaver", "color": _OURS},
+        "ours, time_travel=False": {"label": "with time_travel=False", "color": _OURS, "linestyle": "--"},
+    }
+    for name, seconds in waits.items():
+        left.plot(seconds, **looks[name])
+    for name, megabytes in stored.items():
+        right.plot(range(0, 10 * len(megabytes), 10), megabytes, **looks[name])
+        right.annotate(f" {megabytes[-1]:.1f} MB", (10 * len(megabytes) - 10, megabytes[-1]), va="center")
+    left.set(title="The wait before each model call of one long run", xlabel="model call", ylabel="seconds")
+    right.set(title="What one thread has stored", xlabel="turn", ylabel="MB")
+    right.legend(frameon=False)
+    for axes in (left, right):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
     pyplot.close(figure)

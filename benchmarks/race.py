@@ -58,9 +58,9 @@ class Runner:
     def read_prompts(self, turn):
         recorded = (message for message in turn.replies if message.type == "ai")
         for prompt, reply in self._calls:
-            _score(self.bill, prompt, reply)
+            score(self.bill, prompt, reply)
             if original := next(recorded, None):
-                _score(self.in_view, prompt, original)
+                score(self.in_view, prompt, original)
             self.prompt_tokens.append(self.bill.tokens)
             self.invalid_prompts += bool(problems(prompt)) or not prompt
             self.last_prompt = prompt
@@ -84,7 +84,7 @@ class Runner:
         evicted = [text for text in said[:-1] if text not in live]
         facts = self.workload.facts
         for request, reply in zip(self.summarizer.requests, self.summarizer.replies, strict=True):
-            _score(self.bill, request, reply)
+            score(self.bill, request, reply)
         return {
             "contender": self.name,
             "prompt tokens, median": statistics.median(self.prompt_tokens),
@@ -105,7 +105,7 @@ class Runner:
         }
 
 
-def _score(score, prompt, reply):
+def score(score, prompt, reply):
     score.start()
     score.extend(prompt)
     score.answer(reply)

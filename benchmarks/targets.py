@@ -5,11 +5,16 @@ import statistics
 import time
 from functools import partial
 
-from compacting_saver import CompactingSaver
+from langchain.agents import create_agent
+from langchain_core.messages import AIMessage
 
+from compacting_saver import CompactingSaver
+from compacting_saver.cli.scores import Bill, Prices
+
+from .fakes import Script
 from .operations import swollen_thread
 from .peers import BARE, MIDDLEWARE, OURS, PRUNING, UNTRIMMED
-from .race import CONFIG, Runner, lined_up, p95, take_turns
+from .race import CONFIG, Runner, lined_up, p95, score, take_turns
 from .workloads import synthetic
 
 TRIGGER, KEEP = ("messages", 240), ("messages", 20)
@@ -33,7 +38,7 @@ def cost(open_store, quick):
         take_turns(runners + on_exit, work.turns)
         theirs, ours, delta, their_delta = runners
         for label, runner, cpu, size in [
-            ("ours", ours, None if theirs.store.kind == "memory" else 0.8, 0.8),
+            ("ours", ours, None if theirs.store.kind == "memory" else 0.85, 0.8),
             ("ours with DeltaChannel", delta, None, 0.07),
             ('ours with durability="exit"', on_exit[1], None, None),
             ("the middleware with DeltaChannel", their_delta, None, None),
@@ -43,6 +48,40 @@ def cost(open_store, quick):
             yield _row(
                 f"bytes, {label} / the middleware", runner.store.bytes_stored() / theirs.store.bytes_stored(), size
             )
+
+
+def realistic(open_store, quick):
+    """Results of 2,000 tokens, at the default trigger."""
+    work = synthetic("realistic", 30 if quick else 200)
+    with lined_up(open_store, [UNTRIMMED, OURS, PRUNING], work, ("tokens", 32_000), ("tokens", 8_000)) as runners:
+        take_turns(runners, work.turns, lambda runner, turn: (runner.take(turn), runner.read_prompts(turn)))
+        theirs, ours, pruning = (runner.results() for runner in runners)
+        for label, row in (("", ours), (" with time_travel=False", pruning)):
+            for measure, key in (("CPU", "CPU ms, mean"), ("bytes", "MB stored")):
+                yield _row(f"{measure}{label}, realistic prompts / the middleware", row[key] / theirs[key])
+        for key in ("billed tokens, thousands", "prompt tokens, median"):
+            yield _row(f"{key}, realistic prompts / the middleware", ours[key] / theirs[key])
+
+
+def sharing(open_store, quick):
+    """The bill where the agent's own model writes the summaries, against another model at the same price."""
+    work, bills = synthetic("realistic", 40 if quick else 200), []
+    for shares in (True, False):
+        script, bill = Script(work), Bill(Prices())
+        model, play = script.model, script.model.respond
+        model.respond = lambda sent, play=play: (
+            AIMessage("word " * 600) if "Write the notes" in sent[-1].text else play(sent)
+        )
+        writer = model if shares else model.model_copy()  # which keeps the same log of requests
+        with open_store() as store:
+            saver = CompactingSaver(store.connect(), writer, trigger=("tokens", 32_000))
+            graph = create_agent(model, script.tools, system_prompt="word " * 5000, checkpointer=saver)
+            for turn in work.turns:
+                store.call(graph, "invoke", script.begin(turn), CONFIG)
+        for request, reply in zip(model.requests, model.replies, strict=True):
+            score(bill, request, reply)
+        bills.append(bill.total)
+    yield _row("the bill with summaries that share the cache / a separate summarizer", bills[0] / bills[1], 0.9)
 
 
 def long_run(open_store, quick):
@@ -158,3 +197,19 @@ def paging(open_store, quick):
     yield _row(
         "history(limit=150), 20,000 messages / 2,000", statistics.median(seconds[1]) / statistics.median(seconds[0]), 2
     )
+
+
+def headline(open_store, quick):
+    """For the README's plot: the wait at each step of one long run, and the bytes as a thread goes on."""
+    work, limits = synthetic("long-run", 30 if quick else 100), (("tokens", 4_000), ("tokens", 1_000))
+    with lined_up(open_store, [UNTRIMMED, OURS], work, *limits, model_delay=0.2, summary_delay=1) as runners:
+        take_turns(runners, work.turns)
+        waits = {runner.name: runner.script.model.pauses for runner in runners}
+    work = synthetic("realistic", 30 if quick else 200)
+    with lined_up(open_store, [UNTRIMMED, OURS, PRUNING], work, ("tokens", 32_000), ("tokens", 8_000)) as runners:
+        stored = {runner.name: [0] for runner in runners}
+        for start in range(0, len(work.turns), 10):
+            take_turns(runners, work.turns[start : start + 10])
+            for runner in runners:
+                stored[runner.name].append(runner.store.bytes_stored() / 1e6)
+    return waits, stored

@@ -51,7 +51,10 @@ def _rows(rng, count):
 
 
 def synthetic(name, length, seed=0):
-    """`length` turns; for "long-run", that many tool calls in one turn. Ten facts are planted along the way."""
+    """`length` turns; for "long-run", that many tool calls in one turn. Ten facts are planted along the way.
+
+    A result has about 100 tokens. It has about 2,000 in "realistic", and in every fifth turn of "large-results".
+    """
     rng, turns, facts = random.Random(f"{name}{seed}"), [], []
     for n in range(length):
         fact = (
@@ -61,7 +64,7 @@ def synthetic(name, length, seed=0):
         if name != "long-run" or not turns:
             turns.append(Turn([HumanMessage(f"{_prose(rng, 20)} {fact}".strip(), id=f"h{n}")]))
         if name != "chat":
-            rows = _rows(rng, 60 if name == "large-results" and n % 5 == 0 else 3)
+            rows = _rows(rng, 60 if name == "realistic" or (name == "large-results" and n % 5 == 0) else 3)
             call = {"name": "lookup", "args": {"query": _prose(rng, 10)}, "id": f"c{n}"}
             result = f"{fact} {rows}".strip() if name == "long-run" else rows
             turns[-1].replies += [
@@ -73,7 +76,7 @@ def synthetic(name, length, seed=0):
     return Workload(name, turns, facts)
 
 
-SYNTHETIC = ("chat", "tool-heavy", "large-results", "long-run")
+SYNTHETIC = ("chat", "tool-heavy", "large-results", "realistic", "long-run")
 
 
 def recorded_threads(folder):
