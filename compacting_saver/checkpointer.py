@@ -1,6 +1,7 @@
 """The checkpointer that LangGraph sees. Each member is spelled out, since `__getattr__` would lose to the base's."""
 
 import copy
+import os
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,10 +22,11 @@ from .adapter.checkpoints import versions_to_store
 from .adapter.listing import Listing
 from .adapter.loop import Caller, find_caller
 from .adapter.pruning import can_prune
-from .adapter.store import address, has_time_to_live, implements, takes_task_path
+from .adapter.store import has_time_to_live, implements, is_read_as_ancestor, takes_task_path
 from .archive.parts import Archive, is_private
 from .archive.records import served
 from .archive.upkeep import copy_thread
+from .reports import logger
 from .run import unjoined
 from .run.engine import Engine, Scope, Shared
 from .run.loading import find, load
@@ -44,6 +46,10 @@ class Checkpointer(BaseCheckpointSaver[Any]):
         if not (settings.time_travel or implements(saver, "prune") or implements(saver, "aprune") or can_prune(saver)):
             name = type(saver).__name__
             raise ValueError(f"time_travel=False needs a saver that can prune, such as PostgresSaver; {name} cannot")
+        # The Agent Server sets this variable. It would give the warning itself, but it sees only our class's methods.
+        if os.environ.get("LANGGRAPH_CHECKPOINTER") and not implements(saver, "adelete_for_runs"):
+            message = "%s has no adelete_for_runs, so the Agent Server cannot roll a run back. Interrupt it instead."
+            logger.warning(message, type(saver).__name__)
         # An archive would expire under a thread that is still in use, whose checkpoints are new at every step.
         settings = replace(settings, full_state=settings.full_state or has_time_to_live(saver))
         self._engine = Engine(settings, saver, Shared(settings))
@@ -52,12 +58,14 @@ class Checkpointer(BaseCheckpointSaver[Any]):
     # Loading.
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        caller = find_caller(self._engine.settings.channel)
-        return self._load(config, caller, codec.reader(self.inner).get_tuple(config))
+        caller, is_ancestor = find_caller(self._engine.settings.channel), is_read_as_ancestor()
+        stored = codec.reader(self.inner).get_tuple(config)
+        return stored if is_ancestor else self._load(config, caller, stored)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        caller = find_caller(self._engine.settings.channel)
-        return await self._aload(config, caller, await codec.reader(self.inner).aget_tuple(config))
+        caller, is_ancestor = find_caller(self._engine.settings.channel), is_read_as_ancestor()
+        stored = await codec.reader(self.inner).aget_tuple(config)
+        return stored if is_ancestor else await self._aload(config, caller, stored)
 
     def _load(self, config: RunnableConfig, caller: Caller, stored: CheckpointTuple | None) -> CheckpointTuple | None:
         scope = Scope(self._engine, config)
@@ -171,13 +179,14 @@ class Checkpointer(BaseCheckpointSaver[Any]):
 
     # Whole threads.
 
-    def delete_thread(self, thread_id: str) -> None:
+    def delete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
+        """Further arguments, such as AgentCore's `actor_id`, are for the inner saver."""
         self._engine.delete(str(thread_id))
-        self.inner.delete_thread(thread_id)
+        self.inner.delete_thread(thread_id, *args, **kwargs)
 
-    async def adelete_thread(self, thread_id: str) -> None:
+    async def adelete_thread(self, thread_id: str, *args: Any, **kwargs: Any) -> None:
         await self._engine.off_loop(partial(self._engine.delete, str(thread_id)))
-        await self.inner.adelete_thread(thread_id)
+        await self.inner.adelete_thread(thread_id, *args, **kwargs)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         for thread_id in _checked(thread_ids, strategy):
@@ -200,7 +209,8 @@ class Checkpointer(BaseCheckpointSaver[Any]):
         await self._engine.off_loop(partial(_copy, self._scope_of(source_thread_id, is_async=True), target_thread_id))
 
     def _scope_of(self, thread_id: str, is_async: bool) -> Scope:
-        return Scope(self._engine, address(str(thread_id)), is_async, remember=False)
+        keys = self._engine.shared.last_keys.get(str(thread_id), None) or {}
+        return Scope(self._engine, {"configurable": {**keys, "thread_id": thread_id}}, is_async, remember=False)
 
     def _scope_to_prune(self, thread_id: str, is_async: bool) -> Scope:
         scope = self._scope_of(thread_id, is_async)

@@ -9,7 +9,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -84,6 +84,21 @@ def address(thread_id: str, namespace: str = "", checkpoint_id: str | None = Non
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, **named}}
 
 
+def own_keys(config: RunnableConfig) -> dict[str, Any]:
+    """What the caller has put in a config beside LangGraph's keys. A saver may need it, as AgentCore's `actor_id`."""
+    # Savers copy keys into metadata, and `delete_for_runs` would take an archive part that had a `run_id` there.
+    left_out = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map", "run_id")
+    return {k: v for k, v in config["configurable"].items() if k not in left_out and not str(k).startswith("__")}
+
+
+def is_read_as_ancestor() -> bool:
+    """Whether a wrapper, such as the Agent Server's, is calling `get_tuple` to collect a delta channel's writes."""
+    frame = inspect.currentframe()
+    while frame and not frame.f_code.co_name.endswith("get_delta_channel_history"):
+        frame = frame.f_back
+    return frame is not None
+
+
 def implements(saver: BaseCheckpointSaver[Any], method: str) -> bool:
     """Whether the saver has a method of its own, or only the base class's, which raises."""
     own = getattr(saver, method, None)
@@ -112,14 +127,20 @@ def has_time_to_live(saver: BaseCheckpointSaver[Any]) -> bool:
         for holder in (each, getattr(each, "repo", None)):
             redis = getattr(holder, "ttl_config", None) or {}
             given = (getattr(holder, "ttl", None), getattr(holder, "ttl_seconds", None), redis.get("default_ttl"))
-            if any(ttl and ttl != -1 for ttl in given):
+            # An AgentCore memory cannot be created without one, and its saver is not told how long it is.
+            if any(ttl and ttl != -1 for ttl in given) or hasattr(holder, "memory_id"):
                 return True
     return False
 
 
 class Store:
-    def __init__(self, saver: BaseCheckpointSaver[Any], loop: asyncio.AbstractEventLoop | None = None) -> None:
-        self.saver, self.loop = saver, loop
+    def __init__(
+        self, saver: BaseCheckpointSaver[Any], loop: asyncio.AbstractEventLoop | None, keys: Mapping[str, Any]
+    ) -> None:
+        self.saver, self.loop, self.keys = saver, loop, keys
+
+    def _with_keys(self, config: RunnableConfig) -> RunnableConfig:
+        return {"configurable": {**self.keys, **config["configurable"]}}
 
     def will_block(self) -> None:
         """Raise `WouldBlock` if this thread is the event loop's."""
@@ -132,7 +153,7 @@ class Store:
         return None if type(self.saver) is InMemorySaver else self.loop
 
     def verbatim(self) -> "Store":
-        return Store(verbatim(self.saver), self.loop)
+        return Store(verbatim(self.saver), self.loop, self.keys)
 
     def _call(self, saver: BaseCheckpointSaver[Any], method: str, *args: Any, **kwargs: Any) -> Any:
         self.will_block()
@@ -165,12 +186,12 @@ class Store:
         return self._call(self.saver, method, *args, **kwargs)
 
     def get(self, config: RunnableConfig) -> CheckpointTuple | None:
-        saved: CheckpointTuple | None = self._call(codec.reader(self.saver), "get_tuple", config)
+        saved: CheckpointTuple | None = self._call(codec.reader(self.saver), "get_tuple", self._with_keys(config))
         return saved
 
     def everything_in(self, thread_id: str) -> list[CheckpointTuple]:
         """The checkpoints of every namespace, on a saver that can list more than one."""
-        config: RunnableConfig = {"configurable": {"thread_id": thread_id}}
+        config = self._with_keys({"configurable": {"thread_id": thread_id}})
 
         async def collect() -> list[CheckpointTuple]:
             return [saved async for saved in self.saver.alist(config)]
@@ -182,19 +203,21 @@ class Store:
     def put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, versions: ChannelVersions
     ) -> None:
-        self.call("put", config, checkpoint, metadata, versions)
+        self.call("put", self._with_keys(config), checkpoint, metadata, versions)
 
     def write(self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str = "") -> None:
         """Attach values to a checkpoint. Of two writes with one `task_id`, savers keep the first."""
         takes_path = path and takes_task_path(self.saver.aput_writes if self.needed_loop else self.saver.put_writes)
-        self.call("put_writes", config, writes, task_id, **({"task_path": path} if takes_path else {}))
+        self.call("put_writes", self._with_keys(config), writes, task_id, **({"task_path": path} if takes_path else {}))
 
     def delta_history(self, config: RunnableConfig, channel: str) -> Any:
-        reader = codec.reader(self.saver)
+        reader, config = codec.reader(self.saver), self._with_keys(config)
         return self._call(reader, "get_delta_channel_history", config=config, channels=[channel])[channel]
 
     def transcript(self, config: RunnableConfig, ref: Any) -> list[Any]:
-        return [entry.value for entry in self.call("get_transcript", config=config, ref=ref).entries]
+        return [entry.value for entry in self.call("get_transcript", config=self._with_keys(config), ref=ref).entries]
 
     def next_version(self, current: Any = None) -> Any:
-        return self.saver.get_next_version(current, None)
+        """The version after `current`. The Agent Server makes versions of text, even for a saver that only counts."""
+        is_foreign = isinstance(current, str) and not isinstance(self.saver.get_next_version(None, None), str)
+        return (InMemorySaver() if is_foreign else self.saver).get_next_version(current, None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, TypeVar
+from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -18,17 +19,18 @@ from ..adapter.calls import ModelCall
 from ..adapter.channels import live_list
 from ..adapter.loop import live_channels
 from ..adapter.names import PRIVATE_KEY
-from ..adapter.store import Store, WouldBlock, address, running_loop
+from ..adapter.store import Store, WouldBlock, address, own_keys, running_loop
 from ..archive.pages import Pager
 from ..archive.parts import Archive, Part
 from ..archive.records import Head
+from ..caches import ThreadCache
 from ..plan.messages import Item
 from ..recall.search import Searcher
 from ..reports import Compaction, Reporter, describe
 from ..settings import Settings
 from ..workers import Workers
 from .models import Models
-from .threads import Job, Threads
+from .threads import MOST_THREADS, Job, Threads
 
 T = TypeVar("T")
 
@@ -48,6 +50,8 @@ class Shared:
         """A forked process has its parent's locks and jobs, but none of the threads that would finish them."""
         self.threads = Threads(self._settings.policy.counter)
         self.pager, self.searcher, self.models = Pager(), Searcher(), Models()
+        self.last_keys = ThreadCache[dict[str, Any]](MOST_THREADS)
+        """The plain keys that each thread's config last had, for `prune` and `copy_thread`, which take no config."""
         self.jobs = Workers(16 if self._settings.background else 64)
         # Two pools for async callers, so that a read never queues behind those who wait for a model.
         self.readers, self.waiters = Workers(64), Workers(256)
@@ -101,6 +105,7 @@ class Engine:
     def delete(self, thread_id: str) -> None:
         """Stop a thread's jobs before it is deleted, and let one finish the writes that it has begun."""
         self.forget(thread_id)
+        self.shared.last_keys.take(thread_id, None)
         if thread := self.shared.threads.delete(thread_id):
             with thread.writing:
                 pass
@@ -113,8 +118,10 @@ class Scope:
         where = config["configurable"]
         self.engine, self.config, self.settings, self.reporter = engine, config, engine.settings, engine.shared.reporter
         self.limits = engine.settings.limits_for(config)
-        self.store = Store(engine.saver, asyncio.get_running_loop() if is_async else None)
+        self.store = Store(engine.saver, asyncio.get_running_loop() if is_async else None, own_keys(config))
         self.thread = engine.shared.threads.get(str(where["thread_id"]), remember)
+        if plain := {key: value for key, value in self.store.keys.items() if isinstance(value, str | int | UUID)}:
+            engine.shared.last_keys.put(self.thread.id, None, plain)
         self.namespace: str = where.get("checkpoint_ns") or ""
         self.state = self.thread.namespace(self.namespace)
         self.last_call: ModelCall | None = None

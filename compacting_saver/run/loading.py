@@ -51,7 +51,11 @@ def load(scope: Scope, caller: Caller, stored: CheckpointTuple | None, found: Fo
     elif caller.may_save_unjoined:
         outline, unfolded = found.served and found.served.outline, view.items if state.resends > 1 else ()
         state.loaded = Loaded(view.summary and view.summary.item, outline, unfolded)
-    return found.served.saved if found.served else None
+    if not found.served:
+        return None
+    # A saver that buffers may return the config of the last save, whose run would take the new run's place.
+    where = {key: value for key, value in found.served.saved.config["configurable"].items() if key != scope.engine.key}
+    return found.served.saved._replace(config={**found.served.saved.config, "configurable": where})
 
 
 def _wants_all(scope: Scope, caller: Caller) -> bool:
