@@ -198,7 +198,7 @@ class Scope:
 
     def report(self, reason: str, error: BaseException | None) -> Compaction:
         """The report of a compaction that did nothing, to be filled in."""
-        sizes = dict.fromkeys(("messages_before", "messages_after", "tokens_before", "tokens_after"), 0)
+        sizes: dict[str, Any] = dict.fromkeys(("messages_before", "messages_after", "tokens_before", "tokens_after"), 0)
         return Compaction(
             thread_id=self.thread.id,
             checkpoint_ns=self.namespace,
