@@ -53,6 +53,7 @@ NO_SUMMARIES = {
 
 
 @pytest.mark.parametrize("answer", NO_SUMMARIES.values(), ids=NO_SUMMARIES)
+@pytest.mark.warns("the summary failed")
 def test_an_answer_that_is_no_summary_replaces_nothing(memory, answer):
     answers, reports = [AIMessage("Peanut allergy.")], []
     writer = Model(respond=lambda _: answers.pop() if answers else answer.model_copy())
@@ -161,6 +162,7 @@ def test_the_summarizer_is_told_what_a_harness_added():
     assert '<message role="harness" name="tasks">Task 7 finished.' in writer.read
 
 
+@pytest.mark.warns("the summary failed")
 def test_a_timeout_teaches_nothing_about_size(memory):
     faults = [RuntimeError("504: upstream took too long")]
 
@@ -202,6 +204,7 @@ def test_the_runs_metadata_and_tags_reach_the_summarizers_trace(memory):
     assert metadata["user_id"] == "u7"
 
 
+@pytest.mark.warns("the summary failed")
 def test_an_error_that_quotes_a_message_reaches_no_record_and_no_log(caplog):
     def quoting(messages):
         raise ValueError(f"cannot read {messages[0].text}")

@@ -166,7 +166,7 @@ def test_prices_can_be_set(sqlite, rows):
 def test_a_model_writes_the_summaries_once_its_reading_has_been_announced(sqlite, capsys, monkeypatch):
     fill(sqlite, t=synthetic("tool-heavy", 100).messages)
     said = []
-    model = Model(respond=lambda _: said.append(capsys.readouterr().err) or synthetic("chat", 1).messages[1].text)
+    model = Model(respond=lambda _: said.append(capsys.readouterr().err) or "word " * 400)  # of the usual length
     monkeypatch.setattr("langchain.chat_models.init_chat_model", {"fake:Model": model}.__getitem__)
     options = ["--triggers", "8k", "--model", " FAKE:Model", "--prices", "0,0,1", "--json"]
     assert main(["compare", sqlite.location, *options]) == 0
@@ -177,6 +177,7 @@ def test_a_model_writes_the_summaries_once_its_reading_has_been_announced(sqlite
     assert compacted["billed"] > none["billed"]
 
 
+@pytest.mark.warns("the summary failed")
 def test_a_model_that_fails_is_reported(sqlite, run, monkeypatch):
     fill(sqlite, t=TOOL_HEAVY)
     monkeypatch.setattr("langchain.chat_models.init_chat_model", lambda _: Model(respond=lambda _: 1 / 0))

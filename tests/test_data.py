@@ -152,6 +152,7 @@ def test_after_a_restart_history_reads_a_delta_channel_that_only_appends_dicts(s
     assert [message.text for message in history] == ["Hi 0", "re: Hi 0", "Hi 1", "re: Hi 1"]
 
 
+@pytest.mark.warns("was not compacted")
 def test_a_fault_of_ours_logs_a_traceback_without_any_text(caplog):
     def pin(message):
         raise KeyError(message.text)

@@ -126,12 +126,14 @@ def stopped_summary(store, server, **settings):
     return compaction.error, written
 
 
+@pytest.mark.warns("did not answer within")
 def test_a_summary_that_has_timed_out_frees_the_server(server, memory):
     error, written = stopped_summary(memory, server, trigger=("messages", 14), summary_timeout=3)
     assert "summary_timeout=3" in error
     assert written < 1000
 
 
+@pytest.mark.warns("ran on far past")
 def test_a_summary_that_has_outrun_its_room_frees_the_server(server, open_store):
     error, written = stopped_summary(open_store("memory-sync"), server, trigger=("tokens", 120), summary_timeout=None)
     assert "past its room" in error

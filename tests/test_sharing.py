@@ -54,6 +54,17 @@ def test_the_last_request_is_sent_again_with_its_tools_and_an_instruction(memory
     assert {(report.strategy, report.model) for report in reports} == {("Summarize", "both")}
 
 
+@pytest.mark.parametrize("seconds", [270, 0])
+def test_a_turn_whose_input_crosses_the_trigger_sends_the_last_turns_request_while_it_is_cached(monkeypatch, seconds):
+    monkeypatch.setattr("compacting_saver.strategies.sharing._CACHE_SECONDS", seconds)
+    graph = chat(
+        CompactingSaver(InMemorySaver(), model := Both(), trigger=("messages", 9), keep=("messages", 2)), model
+    )
+    for n in range(5):
+        graph.invoke({"messages": [user(n)]}, CONFIG)
+    assert [is_shared(request) for request in model.requests if is_for_a_summary(request)] == [bool(seconds)]
+
+
 def fails(request):
     if is_shared(request):
         raise ValueError

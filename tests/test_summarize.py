@@ -70,6 +70,7 @@ def test_a_broken_summarizer_costs_neither_the_turn_nor_a_message(memory, broken
     assert memory.call(saver, "history", CONFIG)[2:] == transcript(9)
 
 
+@pytest.mark.warns("the summary failed")
 def test_a_broken_summarizer_is_not_called_on_every_turn_even_if_every_turn_compacts(memory, broken):
     saver = CompactingSaver(
         memory.connect(), broken, summary_timeout=0.05, trigger=("messages", 4), keep=("messages", 2)
@@ -79,6 +80,7 @@ def test_a_broken_summarizer_is_not_called_on_every_turn_even_if_every_turn_comp
     assert len(broken.requests) <= 7
 
 
+@pytest.mark.warns("the summary failed")
 def test_the_next_good_summary_reads_what_a_digest_stood_in_for(store):
     good = summarizer()
     talk(store, chat(CompactingSaver(store.connect(), summarizer=lambda _: "FACTearly", **SMALL)), 4)

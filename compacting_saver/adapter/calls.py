@@ -1,8 +1,9 @@
 """Watches the chat models that a task calls, through LangChain's callbacks."""
 
 import sys
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 from uuid import UUID
@@ -26,19 +27,20 @@ class ModelCall:
     """What was bound to the model or passed with the request, such as the tools. None if that could not be seen."""
     namespace: str
     """Of the task that made the call, which may be inside a graph that has no checkpointer."""
+    began: float = field(default_factory=time.monotonic)
     reply: BaseMessage | None = None
     error: BaseException | None = None
 
 
 def name_of_model(model: BaseChatModel | None) -> str | None:
     """The provider's name for a model."""
-    names = (getattr(model, field, None) for field in ("model_name", "model", "model_id"))
+    names = (getattr(model, name, None) for name in ("model_name", "model", "model_id"))
     return next((name for name in names if name and isinstance(name, str)), None)
 
 
 def key_of(model: BaseChatModel | None) -> object:
     """Equal for two objects that call the same model. Two servers may offer one name with different windows."""
-    name, server = name_of_model(model), [getattr(model, field, None) for field in _SERVER_FIELDS]
+    name, server = name_of_model(model), [getattr(model, name, None) for name in _SERVER_FIELDS]
     return (type(model), name, str(server)) if name else id(model)
 
 

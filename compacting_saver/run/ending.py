@@ -85,7 +85,6 @@ class Ending:
         is_copy = view.origin == caller.view.origin
         if is_copy:
             caller.habits.inside = self.models.seen()
-            caller.scope.last_call = view.scope.last_call or caller.scope.last_call
         if not self._is_finished:
             caller.subgraph_failed(self._refused.overflow if self._refused and is_copy else None)
             return

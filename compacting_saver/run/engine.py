@@ -34,6 +34,7 @@ from .threads import MOST_THREADS, Job, Threads
 
 T = TypeVar("T")
 
+_MOST_LAST_CALLS = 128
 _everyone: "weakref.WeakSet[Shared]" = weakref.WeakSet()
 
 
@@ -50,6 +51,8 @@ class Shared:
         """A forked process has its parent's locks and jobs, but none of the threads that would finish them."""
         self.threads = Threads(self._settings.policy.counter)
         self.pager, self.searcher, self.models = Pager(), Searcher(), Models()
+        self.last_calls = ThreadCache[ModelCall](_MOST_LAST_CALLS)
+        """By a list's origin, the last request in which the summarizer's own model was sent that list."""
         self.last_keys = ThreadCache[dict[str, Any]](MOST_THREADS)
         """The plain keys that each thread's config last had, for `prune` and `copy_thread`, which take no config."""
         self.jobs = Workers(16 if self._settings.background else 64)
@@ -101,6 +104,7 @@ class Engine:
         """Drop the copies of a thread's text that are kept for speed."""
         for keeper in (self.shared.pager, self.shared.searcher):
             keeper.cache.forget(thread_id)
+        self.shared.last_calls.forget(thread_id)
 
     def delete(self, thread_id: str) -> None:
         """Stop a thread's jobs before it is deleted, and let one finish the writes that it has begun."""
@@ -124,8 +128,6 @@ class Scope:
             engine.shared.last_keys.put(self.thread.id, None, plain)
         self.namespace: str = where.get("checkpoint_ns") or ""
         self.state = self.thread.namespace(self.namespace)
-        self.last_call: ModelCall | None = None
-        """The last request of the run's that held its list, and got a reply."""
         self.is_in_task = False
         """The caller is a node or a tool of a run on this very thread."""
 

@@ -129,23 +129,21 @@ class Calls:
         self._habits, self._namespace, self._lists = habits, namespace, lists
         self.given: list[Item] = []
         """The list that this saver gave the task."""
-        self.answered: ModelCall | None = None
-        """The last call that held the list, and got a reply."""
         self._failed: list[ModelCall] = []
 
-    def note(self, call: ModelCall, counter: TokenCounter) -> None:
-        """Learn from a call that has ended."""
+    def note(self, call: ModelCall, counter: TokenCounter) -> bool:
+        """Learn from a call that has ended. Returns whether its request held the list."""
         if call.error:
             self._failed.append(call)
         if not (self.given and share_sent(self.given, call.messages) >= _MOST_OF_THE_LIST):
-            return
+            return False
         # In a graph that the task calls, some other node may see the list before the model does.
         habits = self._habits
         habits.calls_model = habits.calls_model or call.namespace == self._namespace
         habits.model_key, habits.window = key_of(call.model), window_of(call.model)
         has_usage = getattr(call.reply, "usage_metadata", None)
         habits.overhead = self._overhead(call) if counter.local and not has_usage else 0
-        self.answered = self.answered if call.error else call
+        return True
 
     def _overhead(self, call: ModelCall) -> int:
         prompt = call.messages[: leading_systems(call.messages) - leading_systems(self.given)]

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..adapter.calls import ModelCall, name_of_model
+from ..adapter.calls import name_of_model
 from ..adapter.channels import merges_by_id
 from ..archive.folds import NewSummary, Sections, carry_out
 from ..archive.history import marks_of, original, shown_with, summary_of
@@ -78,7 +78,6 @@ class Planning:
     goal: Goal
     sizes: list[int]
     overhead: int
-    last_call: ModelCall | None
 
     def tokens_to_summarize(self) -> int:
         view, sections = self.view, Sections.of(self.view.short, self.view.archive)
@@ -141,7 +140,8 @@ class Planning:
         loop = scope.store.loop if summarizer.only_async or not scope.settings.background else None
         # The agent's last request is only worth sending again if the window has room for it and for a summary.
         fits = not fills_window(sum(self.sizes) + self.overhead, self.goal.window) and self.goal.reason != "overflow"
-        shared = SharedRequest.of(self.last_call, summarizer.chat, self.view.short) if self.last_call and fits else None
+        call = scope.engine.shared.last_calls.get(scope.thread.id, self.view.origin) if fits else None
+        shared = SharedRequest.of(call, self.view.short) if call else None
         return SummaryWriter(summarizer, scope.config, loop, shared)
 
     def _report(self, plan: Plan, writer: SummaryWriter | None, seconds: float) -> Compaction:

@@ -128,7 +128,7 @@ def planning_for(view: View, occasion: Occasion, gauge: Gauge, at_load: float = 
     goal = replace(goal, stated_window=limits.stated_window or 0, room_for_results=limits.room_for_results)
     overhead = max(gauge.overhead, view.overhead, limits.overhead)
     goal = goal.after_overflow(occasion.overflow) if occasion.overflow else goal
-    return Planning(view, goal, list(view.meter.sizes), overhead, view.scope.last_call)
+    return Planning(view, goal, list(view.meter.sizes), overhead)
 
 
 def shortened(view: View, occasion: Occasion, may_go_on: bool, at_load: float = 1.0) -> View:

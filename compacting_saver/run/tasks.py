@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from langchain_core.messages import RemoveMessage
 from langgraph.errors import GraphBubbleUp
 
-from ..adapter.calls import ModelCall
+from ..adapter.calls import ModelCall, key_of
 from ..adapter.channels import map_lists, without_stale_event, written_to
 from ..adapter.names import TASKS
 from ..adapter.tasks import Node, handed_to_parent
@@ -206,8 +206,9 @@ class Task:
     def on_call(self, call: ModelCall) -> None:
         scope = self.scope
         with scope.logging_faults("met a bug in compacting_saver while it watched a model call"):
-            self._calls.note(call, scope.settings.policy.counter)
-            scope.last_call = self._calls.answered or scope.last_call
+            holds_list, summarizer = self._calls.note(call, scope.settings.policy.counter), scope.settings.summarizer
+            if holds_list and call.reply and summarizer and key_of(summarizer.chat) == key_of(call.model):
+                scope.engine.shared.last_calls.put(scope.thread.id, self.view.origin, call)
             if self._calls.is_over_bound(call, scope.limits.trigger):
                 cure = _CURE_FOR_OPTING_OUT if self.node.opts_out else _CURE
                 scope.reporter.warn_once(f"sent {self.node.name}", _TOO_LONG, scope.thread.id, self.node.name, cure)

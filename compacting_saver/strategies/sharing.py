@@ -4,21 +4,23 @@ The provider has just read all of that request, and bills it at a fraction the s
 """
 
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable
 
-from ..adapter.calls import ModelCall, key_of
+from ..adapter.calls import ModelCall
 from ..plan.content import mark_of, text_of
 from ..plan.messages import Item, calls_of, role_of
 from ..plan.standins import name_of
 
 _BINDS_THE_ANSWER = re.compile("format|schema|mime|tool_config|conversation")
 """Options that give the answer a shape, or that would add our instruction to a conversation on the server."""
+_CACHE_SECONDS = 270
+"""Providers keep a prompt for five minutes at least."""
 _FREE_CHOICES = (None, "auto", "none", {"type": "auto"})
 
 
@@ -31,9 +33,9 @@ class SharedRequest:
     """The messages of the short list that it holds."""
 
     @classmethod
-    def of(cls, call: ModelCall, summarizer: BaseChatModel | None, short: Sequence[Item]) -> "SharedRequest | None":
-        """None unless the call went to the summarizer's model, and left that model free to answer in text."""
-        if not call.model or call.options is None or key_of(call.model) != key_of(summarizer):
+    def of(cls, call: ModelCall, short: Sequence[Item]) -> "SharedRequest | None":
+        """None unless the provider may still have the request, and it left the model free to answer in text."""
+        if not call.model or call.options is None or time.monotonic() - call.began > _CACHE_SECONDS:
             return None
         options = {key: value for key, value in call.options.items() if value is not None}
         if options.get("tool_choice") not in _FREE_CHOICES or any(map(_BINDS_THE_ANSWER.search, options)):
