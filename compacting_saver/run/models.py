@@ -155,13 +155,13 @@ class Calls:
         lead, habits = leading_systems(call.messages), self._habits
         prompt = _characters(call.messages[:lead])
         habits.shortest_prompt = min(prompt, prompt if habits.shortest_prompt is None else habits.shortest_prompt)
-        if trigger.load(Size(len(call.messages), _characters(call.messages))) <= BOUND:
-            return False  # a token has at least a character
         ours = [m for each in self._lists if share_sent(each, call.messages) >= _MOST_OF_THE_LIST for m in each]
-        ours, others = [m for m in ours if role_of(m) != "system"], call.messages[lead:]
-        growth = prompt - habits.shortest_prompt
+        others, growth = call.messages[lead:], prompt - habits.shortest_prompt
+        if not growth and {*map(id, others)} <= {*map(id, ours)}:
+            return False
+        ours = [m for m in ours if role_of(m) != "system"]
         size = Size(len(others) - len(ours), growth + _characters(others) - _characters(ours))
-        if trigger.load(size) > BOUND:
+        if trigger.load(size) > BOUND:  # even at a token for each character, so now count
             count = TokenCounter().message
             tokens = growth // 4 + sum(map(count, others)) - sum(map(count, ours))
             size = Size(size.messages, tokens if trigger.tightest.tokens >= _FEWEST_TOKENS else 0)
@@ -185,6 +185,8 @@ class Calls:
 def share_sent(items: Sequence[Item], request: Sequence[Item]) -> float:
     """How much of a list a request holds, as messages or written into a prompt, by a sample of its messages."""
     sample = [*items[:: max(1, len(items) // _SAMPLES)], *items[-1:]]
+    if sample and {*map(id, sample)} <= {*map(id, request)}:
+        return 1.0
     ids = {*ids_of(request)} - {None}
     missing = [item for item in sample if id_of(item) not in ids]
     text = "\n".join(map(text_of, request)) if missing else ""

@@ -108,7 +108,8 @@ class View:
 
     def _changed_to(self, items: list[Item]) -> "View":
         view, seen = self, {*ids_of(self.items)}
-        if not stays_tidy(summary_of(items, self.archive), [m for m in items if id_of(m) not in seen], self.archive):
+        new = [item for item in items if id_of(item) not in seen] if seen else items
+        if not stays_tidy(summary_of(items, self.archive), new, self.archive):
             # An archived message was written again, or a second summary was. Either has landed at the end.
             with contextlib.suppress(ArchiveError):  # `history` names the damage. The thread still has to go on.
                 strays = [each.item for each in summaries(items, self.archive) if id_of(each.item) not in seen]
