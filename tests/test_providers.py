@@ -2,12 +2,14 @@
 
 import base64
 import threading
+import warnings
 from itertools import pairwise
 
 import pytest
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, LLMToolSelectorMiddleware
 from langchain_anthropic import ChatAnthropic
-from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_google_genai import ChatGoogleGenerativeAI
 from langchain_google_genai._interactions_request import _get_last_interaction_messages
 from langchain_openai import ChatOpenAI
@@ -15,6 +17,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState
 from langgraph.types import Command
 
+from benchmarks.validity import alternates, problems
 from compacting_saver import ClearToolResults, CompactingSaver, Digest, Trim
 
 from .support import (
@@ -28,6 +31,7 @@ from .support import (
     compacted,
     filler,
     ids,
+    is_ours,
     loaded,
     lookup_tool,
     result,
@@ -327,3 +331,309 @@ def test_a_reply_that_arrives_while_the_summary_is_written_is_cut_loose_too(memo
     assert loaded(memory, graph)[-1].response_metadata == {"id": "resp_7"}
     memory.call(saver, "flush")
     assert memory.call(saver, "history", CONFIG)[1::2] == replies
+
+
+CLAUDE = {"model_provider": "anthropic", "model_name": "claude-opus-5-5"}
+
+
+def said(content, identity, calls=(), **metadata):
+    return AIMessage(content, id=identity, tool_calls=list(calls), response_metadata=CLAUDE | metadata)
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def through_many_folds(messages, state=MessagesState, later=(), **settings):
+    """Add `messages`, and then many turns one at a time. Returns each list that was loaded with a summary."""
+    settings = {"trigger": ("tokens", 1500), "keep": ("messages", 2), **settings}
+    saver = CompactingSaver(InMemorySaver(), **settings)
+    graph, whole, lists = chat(saver, state=state), [], []
+    turns = [[user(n, filler(350)), AIMessage("ok", id=f"a{n}")] for n in range(100, 116)]
+    for added in [messages, *turns, *filter(None, [later])]:
+        added = [m if state is MessagesState else m.model_copy(update={"id": None}) for m in added]
+        graph.update_state(CONFIG, {"messages": added}, as_node="model")
+        whole += added
+        lists.append(graph.get_state(CONFIG).values["messages"])
+    assert saver.history(CONFIG) == whole
+    assert len({m.id for short in lists for m in without_notes(short) if is_ours(m)}) >= 3
+    return [short for short in lists if any(map(is_ours, short))]
+
+
+@pytest.mark.parametrize("approval", [False, True])
+@pytest.mark.parametrize("from_code", [False, True], ids=["server tool", "call from code"])
+def test_only_results_follow_a_reply_whose_server_tool_is_open(memory, from_code, approval):
+    thinker = claude(30)
+
+    def respond(messages):
+        """Every other reply leaves a server tool open, and the next one has its result."""
+        sent = claude_request(messages)["messages"]
+        opened = blocks(sent[-2], "server_tool_use") if len(sent) > 1 else []
+        assert not opened or {block["type"] for block in sent[-1]["content"]} == {"tool_result"}
+        reply = thinker.respond(messages)
+        if opened:
+            reply.content.append({"type": "code_execution_tool_result", "tool_use_id": opened[0]["id"], "content": []})
+        elif reply.tool_calls:
+            server = {"type": "server_tool_use", "id": f"srv{len(model.requests)}", "name": "code_execution"}
+            caller = {"type": "code_execution_20260120", "tool_id": server["id"]}
+            own = {"type": "tool_use", "id": reply.tool_calls[0]["id"], "name": "lookup", "input": {}}
+            reply.content += [{**server, "input": {}}, *[{**own, "caller": caller}] * from_code]
+        return reply
+
+    model, saver = Model(respond=respond), CompactingSaver(memory.connect(), trigger=("tokens", 1300))
+    middleware = [HumanInTheLoopMiddleware({"lookup": True})] * approval
+    graph, given = agent(saver, model, [lookup_tool(100)], middleware=middleware), {"messages": [user(0)]}
+    while "__interrupt__" in memory.call(graph, "invoke", given, CONFIG):
+        given = Command(resume={"decisions": [{"type": "approve"}]})
+    assert max(map(tokens, model.requests)) < 1900
+    assert len(memory.call(saver, "history", CONFIG)) == 62
+
+
+def test_a_tool_selector_is_asked_about_the_request_after_a_fold_in_claudes_turn(memory):
+    queries = []
+
+    class Selector(Model):
+        def with_structured_output(self, schema, **kwargs):
+            return RunnableLambda(lambda messages: queries.append(messages[-1].text) or {"tools": ["lookup"]})
+
+    saver = CompactingSaver(memory.connect(), trigger=("tokens", 900))
+    graph = agent(saver, claude(14), [lookup_tool(100)], middleware=[LLMToolSelectorMiddleware(model=Selector())])
+    for n in range(2):
+        queries.clear()
+        talk(memory, graph, [n])
+        assert any(query.startswith("Go on") for query in queries)
+        assert all(query.endswith(user(n).text) for query in queries)
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4-pro", "kimi-k2-thinking"])
+def test_another_model_behind_anthropics_package_keeps_its_thinking(compact, name):
+    def reply(n, calls):
+        return claude_reply(n, calls)[0], {"response_metadata": {"model_provider": "anthropic", "model_name": name}}
+
+    short = compact(reply, 6)
+    calling = [message for message in claude_request(short)["messages"] if blocks(message, "tool_use")]
+    assert {message["content"][0]["type"] for message in calling} == {"thinking"}
+    assert short[-1].type == "tool"
+
+
+def test_and_so_does_the_placeholder_of_its_reply():
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+    use = {"type": "tool_use", "id": "c1", "name": "lookup", "input": {}}
+    reply = said([thought, text(filler(3000)), use], "a", call(1).tool_calls, model_name="deepseek-v4-pro")
+    short, _ = compacted([user(0), reply, result(1)], trigger=("tokens", 1000))
+    assert tokens(short) < 1000
+    assert blocks(claude_request(short)["messages"][-2], "thinking") == [thought]
+
+
+@pytest.mark.parametrize(("name", "stays"), [("anthropic/claude-opus-5.5", False), ("google/gemini-3-pro", True)])
+def test_through_openrouter_only_claudes_signatures_go(compact, name, stays):
+    def reply(n, calls):
+        details = [{"type": "reasoning.text", "text": "Hm.", "signature": f"sig{n}"}]
+        return filler(30), {
+            "response_metadata": {"model_provider": "openrouter", "model_name": name},
+            "additional_kwargs": {"reasoning_content": "Hm.", "reasoning_details": details},
+        }
+
+    short = compact(reply, 6)
+    assert {bool(m.additional_kwargs) for m in short if m.type == "ai" and not is_ours(m)} == {stays}
+
+
+SEARCHED = [
+    {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
+    {"type": "web_search_tool_result", "tool_use_id": "s", "content": [{"type": "web_search_result", "url": "u://a"}]},
+]
+CITATIONS = {
+    "document": {"type": "char_location", "document_index": 0, "cited_text": "x"},
+    "search result": {"type": "search_result_location", "search_result_index": 0, "source": "kb", "cited_text": "x"},
+    "web": {"type": "web_search_result_location", "url": "u://a", "encrypted_index": "e", "cited_text": "x"},
+}
+
+
+@pytest.mark.parametrize("shape", ["message", "standard", "bare dict"])
+@pytest.mark.parametrize("citation", CITATIONS.values(), ids=CITATIONS)
+def test_a_citation_is_not_sent_without_its_source(citation, shape):
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+    reply = said([thought, text("It says "), {**text("so."), "citations": [citation]}], "cites")
+    if shape == "standard":
+        reply = said(reply.content_blocks, "cites", output_version="v1")
+    messages = [user(9), said(SEARCHED, "source"), *transcript(4), user(4), reply]
+    assert "citations" in str(claude_request(messages))
+    if shape == "bare dict":
+        messages = claude_request(messages)["messages"]
+    short, saver = compacted(messages, state=AppendState, **SMALL)
+    assert "citations" not in str(claude_request(short))
+    assert "so." in str(claude_request(short))
+    assert saver.history(CONFIG) == messages
+
+
+def test_a_reply_keeps_its_citations_of_the_pages_that_it_found_itself():
+    reply = said([*SEARCHED, {**text("So."), "citations": [CITATIONS["web"]]}], "cites")
+    short, _ = compacted([*transcript(4), user(4), reply], **SMALL)
+    assert (is_ours(short[0]), short[-1]) == (True, reply)
+
+
+def container_sent(messages):
+    model = ChatAnthropic(model="claude-opus-5-5", api_key="-", reuse_last_container=True)
+    return model._get_request_payload(messages).get("container")
+
+
+def test_the_newest_container_outlasts_its_reply():
+    ran = [
+        user(0),
+        said("Ran.", "old", container={"id": "old"}),
+        user(1),
+        said(filler(900), "r", container={"id": "c"}),
+    ]
+    later = [user(2), said("Ran.", "new", container={"id": "new"}), *transcript(range(200, 350))]
+    *lists, last = through_many_folds(ran, later=later, pin=lambda message: message.id == "old")
+    assert {container_sent(short) for short in lists} == {"c"}
+    assert container_sent(last) == "new"
+    assert not {"r", "new"} & {*ids(lists[-1]), *ids(last)}
+
+
+@pytest.mark.parametrize("full_state", [False, True])
+def test_the_container_is_reused_at_every_step_of_long_runs(memory, full_state):
+    def respond(messages):
+        reply = tool_user(14).respond(without_notes(messages))
+        return (
+            reply if model.requests[1:] else reply.model_copy(update={"response_metadata": {"container": {"id": "c"}}})
+        )
+
+    inner, model = memory.connect(), Model(respond=respond)
+    for n in range(2):
+        saver = CompactingSaver(inner, trigger=("tokens", 900), full_state=full_state)
+        talk(memory, agent(saver, model, [lookup_tool(100)]), [n])
+    assert {container_sent(request) for request in model.requests[1:]} == {"c"}
+    assert [m.id for m in memory.call(saver, "history", CONFIG) if m.response_metadata] == ["call-h0/1"]
+
+
+ON, OFF = SystemMessage("Read-only is ON.", id="on"), SystemMessage("Read-only is OFF.", id="off")
+CLOCK = {"type": "tool_reference", "name": "clock"}
+ADDS = SystemMessage([{"type": "tool_addition", "tool": CLOCK}], id="adds")
+REMOVES = SystemMessage([{"type": "tool_removal", "tool": CLOCK}], id="removes")
+
+
+def with_systems(*systems):
+    """A turn for each, in the place where Claude takes one."""
+    return [m for n, system in enumerate(systems, 1) for m in (user(n), system, AIMessage("ok", id=f"a{n}"))]
+
+
+def systems_in_place(messages):
+    """ChatAnthropic raises or warns if it cannot send a system message where it stands."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        sent = ChatAnthropic(model="claude-opus-5-5", api_key="-")._get_request_payload(messages)["messages"]
+    return blocks_in(message["content"] for message in sent if message["role"] == "system")
+
+
+def blocks_in(contents):
+    return [block for content in contents for block in ([text(content)] if isinstance(content, str) else content)]
+
+
+@pytest.mark.parametrize("state", [MessagesState, AppendState])
+@pytest.mark.parametrize("prompt", [[], [SystemMessage("Be brief.", id="s")]], ids=["no prompt", "prompt"])
+@pytest.mark.parametrize("pinned", [None, "ok first"])
+@pytest.mark.parametrize("systems", [(ON, OFF), (ON, ADDS, OFF, REMOVES)], ids=["text", "tools"])
+def test_system_messages_on_the_way_keep_their_order_in_a_place_that_claude_accepts(systems, pinned, prompt, state):
+    messages = [*prompt, user(0), AIMessage("ok first", id="a0"), *with_systems(*systems)]
+    for short in through_many_folds(messages, state, pin=lambda message: message.text == pinned):
+        assert systems_in_place(short) == blocks_in(system.content for system in systems)
+        assert pinned or alternates(short)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_a_tool_that_the_first_turn_adds_stays_added_while_that_turn_goes_on(memory, thinks):
+    def respond(messages):
+        assert systems_in_place(messages) == ADDS.content
+        reply = tool_user(14).respond([m for m in without_notes(messages) if m.type != "system"])
+        thinking = [{"type": "thinking", "thinking": "Hm.", "signature": "s"}] * thinks
+        return said([*thinking, text("ok")], reply.id, reply.tool_calls)
+
+    saver, model = CompactingSaver(memory.connect(), trigger=("tokens", 900)), Model(respond=respond)
+    graph = agent(saver, model, [lookup_tool(100)])
+    memory.call(graph, "invoke", {"messages": [user(0), ADDS]}, CONFIG)
+    assert (model.requests[-1][0], is_ours(model.requests[-1][1])) == (user(0), True)
+    talk(memory, graph, [1])
+    history = memory.call(saver, "history", CONFIG)
+    assert (history[:2], len(history)) == ([user(0), ADDS], 61)
+
+
+def test_of_system_messages_that_say_the_same_the_newest_stays():
+    again = ON.model_copy(update={"id": "again"})
+    short = through_many_folds([*transcript([0]), *with_systems(ON, OFF, again)])[-1]
+    assert [message for message in short if message.type == "system"] == [OFF, again]
+
+
+@pytest.mark.parametrize(("words", "staying"), [(1, 8), (50, 2), (200, 0)])
+def test_a_system_message_at_every_turn_neither_piles_up_nor_outlasts_a_later_one(words, staying):
+    notices = [SystemMessage(f"{n} {filler(words)}", id=f"s{n}") for n in range(12)]
+    short = through_many_folds([*transcript([0]), *with_systems(ADDS, ON, *notices)])[-1]
+    assert [message for message in short if message.type == "system"] == [ADDS, *notices[12 - staying :]]
+
+
+def test_a_prompt_that_a_node_adds_after_the_first_request_stays_whatever_its_size():
+    prompt = SystemMessage(filler(600), id="prompt")
+    assert all(short[0] == prompt for short in through_many_folds(with_systems(prompt)))
+
+
+def openai_request(messages):
+    return ChatOpenAI(model="gpt-6", api_key="-", use_responses_api=True)._get_request_payload(messages)
+
+
+FOUND = {"type": "tool_reference", "tool_name": "get_tides"}
+TIDES = [{"type": "function", "name": "get_tides", "parameters": {}}]
+CLAUDES_SEARCH = [
+    {"type": "server_tool_use", "id": "s", "name": "tool_search_tool_regex", "input": {}},
+    {
+        "type": "tool_search_tool_result",
+        "tool_use_id": "s",
+        "content": {"type": "tool_search_tool_search_result", "tool_references": [FOUND]},
+    },
+]
+OPENAIS_SEARCH = [
+    {"type": "tool_search_call", "id": "ts", "arguments": {}, "execution": "server", "status": "completed"},
+    {"type": "tool_search_output", "id": "to", "tools": TIDES, "execution": "server", "status": "completed"},
+]
+SWITCHES = {
+    "claude's search": (claude_request, [said(CLAUDES_SEARCH, "x")]),
+    "claude's, standard": (claude_request, [said(said(CLAUDES_SEARCH, "x").content_blocks, "x", output_version="v1")]),
+    "the graph's search": (claude_request, [call(1), result(1, [FOUND])]),
+    "an upload": (claude_request, [user(1, [{"type": "container_upload", "file_id": "get_tides.csv"}])]),
+    "openai's search": (openai_request, [said(OPENAIS_SEARCH, "x", model_provider="openai", model_name="gpt-6")]),
+    "openai's, standard": (
+        openai_request,
+        [
+            said(
+                said(OPENAIS_SEARCH, "x", model_provider="openai").content_blocks,
+                "x",
+                model_provider="openai",
+                model_name="gpt-6",
+                output_version="v1",
+            )
+        ],
+    ),
+    "more tools": (openai_request, [SystemMessage([{"type": "additional_tools", "tools": TIDES}], id="x")]),
+}
+
+
+@pytest.mark.parametrize("strategy", [Digest(), [ClearToolResults(), Trim()]], ids=["digest", "cleared"])
+@pytest.mark.parametrize(("build", "switch"), SWITCHES.values(), ids=SWITCHES)
+def test_what_an_old_message_turned_on_is_still_on(build, switch, strategy):
+    for short in through_many_folds([user(0), *switch, *transcript([2])], strategy=strategy):
+        assert "get_tides" in str(build([message for message in short if not is_ours(message)]))
+        assert problems(short) == []
+
+
+def effort(level, identity):
+    return HumanMessage([{"type": "configuration_update", "reasoning": {"effort": level}}], id=identity)
+
+
+def test_the_last_change_of_a_setting_is_still_the_last():
+    changes = [m for n, level in enumerate(["high", "low", "high"]) for m in (effort(level, f"e{n}"), *transcript([n]))]
+    items = openai_request(through_many_folds(changes)[-1])["input"]
+    assert [item["reasoning"]["effort"] for item in items if "reasoning" in item] == ["low", "high"]
+
+
+def test_a_reply_with_the_providers_own_summary_is_not_kept_to_hide_ours():
+    reply = said([{"type": "compaction", "content": "Earlier."}, *CLAUDES_SEARCH], "theirs")
+    assert "theirs" not in ids(through_many_folds([user(0), reply])[-1])

@@ -9,10 +9,18 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..plan.content import text_of
-from ..plan.cut import Cut, acknowledged, is_waiting, request_in
+from ..plan.cut import Cut, acknowledged, is_waiting, prompts_in, request_in
 from ..plan.fold import Fold
 from ..plan.messages import Item, has_unique_ids, id_of, leading_systems, role_of
-from ..plan.providers import can_unbind, claude_thinking, rebound, unbound
+from ..plan.providers import (
+    can_unbind,
+    claude_thinking,
+    container_in,
+    has_open_server_call,
+    rebound,
+    unbound,
+    with_container,
+)
 from ..plan.standins import (
     ACKNOWLEDGEMENT,
     Name,
@@ -87,25 +95,29 @@ def carry_out(
     stays_first = sections.opens_thread and 0 in new.cut.held and 0 in request_in(body, running=True)
     if stays_first:
         new = new._replace(shown=new.shown | marks_of(body[:1], archive))
-    name = new.name._replace(key=_archive_span(body, new, sections, archive, by_id), seal=archive.seal)
-    entries = _arranged(items, sections, new, name, stays_first)
+    prompts = new.cut.held & prompts_in(body, bool(sections.summary), new.cut.prompt_end)
+    name = new.name._replace(key=_archive_span(sections, new, prompts, archive, by_id), seal=archive.seal)
+    entries = _arranged(items, sections, new, name, prompts, stays_first)
     stale = [*map(id, outdated_quotes([item for item, _ in entries]))]
     entries = [entry for entry in entries if id(entry[0]) not in stale]
     return Fold(sections.items, [item for item, _ in entries], [source for _, source in entries])
 
 
 def _arranged(
-    items: list[Item], sections: Sections, new: NewSummary, name: Name, stays_first: bool
+    items: list[Item], sections: Sections, new: NewSummary, name: Name, prompts: frozenset[int], stays_first: bool
 ) -> list[tuple[Item, int | None]]:
-    """The short list, with roles that alternate. Each message is paired with its index in `items`, if it has one."""
+    """The short list, with roles that alternate. Each message is paired with its index in `items`, if it has one.
+
+    The `prompts` move to the front. Other system messages keep their order, each after a human message or a result.
+    """
     places, cut, roles = sections.places, new.cut, [*map(role_of, sections.body)]
-    in_front = [*range(sections.lead), *(places[i] for i in sorted(cut.held) if roles[i] == "system")]
-    rest = [places[i] for i in sorted(cut.held) if roles[i] != "system"]
+    in_front = [*range(sections.lead), *(places[i] for i in sorted(prompts))]
+    rest = [places[i] for i in sorted(cut.held - prompts)]
     rest += range(places[cut.end], len(items)) if cut.end < len(places) else ()
     in_front += [rest.pop(0)] if stays_first else []
     entries: list[tuple[Item, int | None]] = [(items[i], i) for i in in_front]
     entries.append((stand_in(items, new.text, name, "assistant" if stays_first else "user"), None))
-    if stays_first and next((role for i in rest if (role := role_of(items[i])) != "system"), None) != "user":
+    if stays_first and not (rest and role_of(items[rest[0]]) == "user"):
         entries.append((stand_in(items, go_on_with(items[places[0]]), Name(name.key, name.seal, note="goon")), None))
     acknowledge = {places[i] for i in acknowledged(roles, cut, sections.noted)}
     for i in rest:
@@ -117,8 +129,9 @@ def _arranged(
 
 
 def can_take_effect(items: Sequence[Item]) -> bool:
-    """Whether a list may be folded now. Claude's thinking cannot be taken out between a call and its result."""
-    return not (is_waiting(items) and _has_thought(items))
+    """Whether a list may be folded now. To take out Claude's thinking ends its turn, which an open call forbids."""
+    turn = _turn_with_thought(items)
+    return not (turn and (is_waiting(turn) or has_open_server_call(turn)))
 
 
 def in_effect(fold: Fold, archive: Archive, running: bool) -> Fold:
@@ -129,7 +142,9 @@ def in_effect(fold: Fold, archive: Archive, running: bool) -> Fold:
     """
     bare = {j: Rewrite(text_of(item)) for j, item in enumerate(fold.after) if not can_unbind(item)}
     after, sources = [*map(unbound, _with_placeholders(fold.after, bare, archive))], list(fold.sources)
-    if running and role_of(after[-1]) == "tool" and _has_thought(fold.before):
+    if (container := container_in(fold.before)) != container_in(after):
+        after = [with_container(item, container) for item in after]
+    if running and role_of(after[-1]) == "tool" and _turn_with_thought(fold.before):
         key = next(named[0] for item in after if (named := name_of(item) or reference_of(item)))
         note = checksum(id_of(after[-1]) or len(after))
         spoken = [item for item in after if not name_of(item)]
@@ -139,12 +154,10 @@ def in_effect(fold: Fold, archive: Archive, running: bool) -> Fold:
     return Fold(fold.before, after, sources)
 
 
-def _has_thought(items: Sequence[Item]) -> bool:
-    """Whether the turn under way has any of Claude's thinking."""
-    for item in reversed(items):
-        if role_of(item) == "user" or claude_thinking(item):
-            return role_of(item) != "user"
-    return False
+def _turn_with_thought(items: Sequence[Item]) -> Sequence[Item]:
+    """The messages since the last human one, if they have any of Claude's thinking."""
+    start = next((i + 1 for i in reversed(range(len(items))) if role_of(items[i]) == "user"), 0)
+    return items[start:] if any(map(claude_thinking, items[start:])) else []
 
 
 def _with_placeholders(items: list[Item], rewrites: dict[int, Rewrite], archive: Archive) -> list[Item]:
@@ -159,13 +172,13 @@ def _with_placeholders(items: list[Item], rewrites: dict[int, Rewrite], archive:
     return items
 
 
-def _archive_span(items: list[Item], new: NewSummary, sections: Sections, archive: Archive, by_id: bool) -> str:
+def _archive_span(sections: Sections, new: NewSummary, prompts: frozenset[int], archive: Archive, by_id: bool) -> str:
     """Stage the evicted messages as parts, and return the key of the last.
 
     Each part is read back as a fold of its own, so a message that stays is a hole in every later part too.
     """
     cut, before, key = new.cut, new.before, sections.summary.name.key if sections.summary else None
-    origin = origin_of(sections.items)
+    items, origin = sections.body, origin_of(sections.items)
     by_id, total = by_id and has_unique_ids(items), 0
     if key:
         with contextlib.suppress(ArchiveError):
@@ -180,7 +193,7 @@ def _archive_span(items: list[Item], new: NewSummary, sections: Sections, archiv
     for batch in batches:
         span = [*held, *batch]
         holes = [[position, i] for position, i in enumerate(span) if i in cut.held]
-        held = [i for _, i in holes if role_of(items[i]) != "system" or i >= new.cut.end]
+        held = [i for _, i in holes if i not in prompts]
         named = [[position, id_of(items[i]), *([] if i in held else ["system"])] for position, i in holes]
         messages = [items[i] for i in span if i not in cut.held]
         shown = sorted(new.shown.elements()) if batch is batches[-1] else []

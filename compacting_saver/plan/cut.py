@@ -10,6 +10,7 @@ from .content import mark_of
 from .limits import Size
 from .messages import Item, calls_of, content_of, field, id_of, is_from_harness, role_of
 from .providers import ids_answered, ids_given
+from .switches import is_notice, staying
 
 
 class Cut(NamedTuple):
@@ -17,6 +18,8 @@ class Cut(NamedTuple):
 
     end: int
     held: frozenset[int]
+    prompt_end: int = 0
+    """Where the last system message that the user pinned ends."""
 
     def kept(self, length: int) -> list[int]:
         return [*sorted(self.held), *range(self.end, length)]
@@ -73,6 +76,14 @@ def request_in(items: Sequence[Item], running: bool) -> list[int]:
         elif request and role_of(items[i]) != "system" and not is_from_harness(items[i]):
             break
     return sorted({*request, *human[-1:]})
+
+
+def prompts_in(items: Sequence[Item], has_summary: bool, end: int = 0) -> set[int]:
+    """The system messages that belong in front: those before `end`, or before the user is first answered."""
+    roles = [] if has_summary else [*map(role_of, items)]
+    asked = roles.index("user") if "user" in roles else len(roles)
+    answered = next((i for i in range(asked, len(roles)) if roles[i] == "assistant"), len(roles))
+    return {i for i in range(max(end, answered)) if is_notice(items[i])}
 
 
 def is_reply(item: Item) -> bool:
@@ -137,11 +148,14 @@ class Layout:
         pinned: set[int],
         request: Sequence[int],
         untouched: int,
+        room: Size,
     ) -> None:
-        """The last `untouched` messages stay, whatever else does."""
+        """The last `untouched` messages stay, whatever else does. Those that turn something on share `room`."""
         self.items, self.sizes, self._noted, self.request = items, sizes, noted, frozenset(request)
         self.roles = [role_of(item) for item in items]
         self.groups = groups_of(items)
+        self._prompt_end = max((i + 1 for i in pinned if self.roles[i] == "system"), default=0)
+        pinned = pinned | staying(items, self.groups, sizes, room)
         self.pinned = frozenset(i for group in self.groups if not pinned.isdisjoint(group) for i in group)
         self._held = self.pinned.union(*(group for group in self.groups if group.start in self.request))
         replies = [group for group in self.groups if self.roles[group.start] == "assistant"]
@@ -152,12 +166,12 @@ class Layout:
 
     def cut_at(self, end: int) -> Cut:
         held = {i for i in self._held if i < end}
-        # Gemini takes a call only after a user turn or a result, so two replies never close up.
-        for a, b in pairwise([*sorted(i for i in held if self.roles[i] != "system"), end]):
-            if b < len(self.items) and self.roles[a] == self.roles[b] == "assistant":
+        # Gemini takes a call only after a user turn or a result, and Claude the same of a system message.
+        for a, b in pairwise([*sorted(i for i in held if self.roles[i] != "system" or i >= self._prompt_end), end]):
+            if b < len(self.items) and self.roles[a] == "assistant" and self.roles[b] in ("assistant", "system"):
                 asked = [group for group in self.groups if a < group.start < b and self.roles[group.start] == "user"]
                 held.update(*asked[-1:])
-        return Cut(end, frozenset(held))
+        return Cut(end, frozenset(held), self._prompt_end)
 
     def remaining(self, cut: Cut, note_tokens: int) -> Size:
         kept = cut.kept(len(self.items))

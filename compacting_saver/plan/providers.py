@@ -1,7 +1,7 @@
 """What providers tie together: blocks that answer one another, and replies bound to the history before them."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .content import is_screenshot, text_of
@@ -12,6 +12,10 @@ _SET_ASIDE = "compacting_saver"
 _REFERS_BY = ("tool_use_id", "tool_call_id", "call_id", "approval_request_id", "tool_id")
 _TEXT_KEYS = {"text": "text", "tool_result": "content", "custom_tool_call_output": "output"}
 _ARGUMENTS = ("args", "arguments", "input")
+_THINKING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
+_THINKING_IN_KWARGS = ("reasoning_details", "reasoning_content")
+"""Where OpenRouter's package keeps it, in `additional_kwargs`."""
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use", "server_tool_call")
 
 
 def ids_given(item: Item) -> Iterator[str]:
@@ -30,58 +34,116 @@ def ids_answered(item: Item) -> Iterator[str]:
                 yield from (holder[key] for key in _REFERS_BY if key != own_call and isinstance(holder.get(key), str))
 
 
-def claude_thinking(item: Item) -> list[dict[str, Any]]:
-    """The blocks that Claude signs together with everything before them. Gemini's look alike, and must stay."""
-    blocks = blocks_of(item)
-    if not blocks:
-        return []
+def has_open_server_call(items: Sequence[Item]) -> bool:
+    """Whether the provider has yet to finish a tool of its own, such as code that waits for one of the graph's."""
+    blocks = [block for item in items for block in blocks_of(item)]
+    answered = {block.get("tool_use_id") or block.get("tool_call_id") for block in blocks}
+    return any(block.get("type") in _SERVER_CALLS and block.get("id") not in answered for block in blocks)
+
+
+def _is_from_claude(item: Item) -> bool:
+    """Go by the model's name, since other models answer through Anthropic's package, and Claude through others."""
     metadata = field(item, "response_metadata") or {}
-    source = " ".join(str(metadata.get(key)) for key in ("model_provider", "model_name", "model_id")).lower()
-    kinds = {"thinking", "redacted_thinking"}
-    if "anthropic" in source or "claude" in source:
-        kinds |= {"reasoning", "reasoning_content"}
-    elif metadata.get("model_provider"):
-        return []
-    return [block for block in blocks if block.get("type") in kinds]
+    if name := metadata.get("model_name") or metadata.get("model_id") or metadata.get("model"):
+        return "claude" in str(name).lower()
+    if provider := metadata.get("model_provider"):
+        return "anthropic" in provider
+    return any(block.get("type") in _THINKING[:2] or "citations" in block for block in blocks_of(item))
+
+
+def claude_thinking(item: Item) -> list[Any]:
+    """What Claude signs together with everything before it. Other models' thinking looks alike, and must stay."""
+    extras = field(item, "additional_kwargs") or {}
+    thinking = [*filter(_is_thinking, blocks_of(item))]
+    thinking += [extras[key] for key in _THINKING_IN_KWARGS if extras.get(key)]
+    return thinking if thinking and _is_from_claude(item) else []
+
+
+def _citations(item: Item) -> list[list[Any]]:
+    """`[index, key, citations]` of each block in which Claude cites more than the pages that this same reply found."""
+    content = content_of(item)
+    blocks = enumerate(content) if isinstance(content, list) and _is_from_claude(item) else ()
+    cited = [[i, k, b[k]] for i, b in blocks for k in ("citations", "annotations") if text_key(b) and b.get(k)]
+    found = to_json(_tied_blocks(item)) if cited else ""
+    return [entry for entry in cited if not all(each.get("url") and each["url"] in found for each in entry[2])]
 
 
 def can_unbind(item: Item) -> bool:
     """Bare dicts may go to a provider's SDK as they are, so they cannot take a metadata key."""
-    return not claude_thinking(item) or field(item, "response_metadata") is not None or bool(field(item, "id"))
+    takes_metadata = field(item, "response_metadata") is not None or bool(field(item, "id"))
+    return takes_metadata or not (claude_thinking(item) or _citations(item))
 
 
 def unbound(item: Item) -> Item:
     """A reply without its ties to a history that has changed since it was made.
 
-    An OpenAI response id or a stored Gemini interaction would bring the old history back from the server, and Claude
-    rejects thinking whose prefix has changed.
+    An OpenAI response id or a stored Gemini interaction would bring the old history back from the server. Claude
+    rejects thinking whose prefix has changed, and its citations name their sources by their places in the old list.
     """
-    metadata, thinking = field(item, "response_metadata") or {}, claude_thinking(item)
-    links = [key for key in ("id", "stored") if _links_to_server(key, metadata.get(key))]
-    if not (links or thinking) or role_of(item) != "assistant" or not can_unbind(item):
+    if role_of(item) != "assistant" or not can_unbind(item):
         return item
-    metadata, aside, content = dict(metadata), dict(metadata.get(_SET_ASIDE, {})), content_of(item)
-    if links:
-        aside["metadata"] = {key: metadata.pop(key) for key in links}
-    if thinking:
-        aside["blocks"] = [[i, block] for i, block in enumerate(content) if unwrapped(block) in thinking]
-        aside["text"] = _text_hash(item)
-        content = [block for block in content if unwrapped(block) not in thinking]
-    return changed(item, content=content, response_metadata={**metadata, _SET_ASIDE: aside})
+    metadata, extras = field(item, "response_metadata") or {}, field(item, "additional_kwargs") or {}
+    if links := {key: metadata[key] for key in ("id", "stored") if _links_to_server(key, metadata.get(key))}:
+        item = _set_aside(changed(item, response_metadata=_without(metadata, *links)), metadata=links)
+    if claude_thinking(item):
+        content = content_of(item)
+        if blocks := [[i, b] for i, b in enumerate(content) if _is_thinking(b)]:
+            item = changed(item, content=[block for block in content if not _is_thinking(block)])
+        if kwargs := {key: extras[key] for key in _THINKING_IN_KWARGS if key in extras}:
+            item = changed(item, additional_kwargs=_without(extras, *kwargs))
+        item = _set_aside(item, blocks=blocks, kwargs=kwargs, text=_text_hash(item))
+    if citations := _citations(item):
+        content = list(content_of(item))
+        for i, key, _ in citations:
+            content[i] = _without(content[i], key)
+        item = _set_aside(changed(item, content=content), citations=citations, text=_text_hash(item))
+    return item
+
+
+def with_container(item: Item, container: Any) -> Item:
+    """A reply that names `container` if it names none of its own."""
+    if role_of(item) != "assistant" or container_in([item]):
+        return item
+    metadata = {**(field(item, "response_metadata") or {}), "container": container}
+    return _set_aside(changed(item, response_metadata=metadata), lent=["container"])
+
+
+def container_in(items: Sequence[Item]) -> Any:
+    """The container that `reuse_last_container` finds in a list: that of the newest reply which names one."""
+    return next(filter(None, ((field(item, "response_metadata") or {}).get("container") for item in items[::-1])), None)
 
 
 def rebound(item: Item) -> Item:
-    """Undo `unbound`. Thinking does not go back into a message that was rewritten since."""
+    """Undo `unbound` and `with_container`. Thinking and citations do not go back into a rewritten message."""
     metadata = field(item, "response_metadata")
     if not metadata or _SET_ASIDE not in metadata:
         return item
-    metadata = dict(metadata)
-    aside, content = metadata.pop(_SET_ASIDE), field(item, "content")
-    if isinstance(content, list) and aside.get("text") == _text_hash(item):
+    aside, content = metadata[_SET_ASIDE], field(item, "content")
+    is_unchanged = aside.get("text") == _text_hash(item)
+    if is_unchanged and isinstance(content, list):
         content = list(content)
-        for i, block in aside["blocks"]:
+        for i, key, citations in aside.get("citations", ()):
+            if i < len(content) and text_key(content[i]):
+                content[i] = {**content[i], key: citations}
+        for i, block in aside.get("blocks", ()):
             content.insert(i, block)
+    if is_unchanged and aside.get("kwargs"):
+        item = changed(item, additional_kwargs={**(field(item, "additional_kwargs") or {}), **aside["kwargs"]})
+    metadata = _without(metadata, _SET_ASIDE, *aside.get("lent", ()))
     return changed(item, content=content, response_metadata={**metadata, **aside.get("metadata", {})})
+
+
+def _set_aside(item: Item, **entries: Any) -> Item:
+    metadata = field(item, "response_metadata") or {}
+    return changed(item, response_metadata={**metadata, _SET_ASIDE: {**metadata.get(_SET_ASIDE, {}), **entries}})
+
+
+def _without(mapping: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def _is_thinking(block: Any) -> bool:
+    return isinstance(block, dict) and unwrapped(block).get("type") in _THINKING
 
 
 def _links_to_server(key: str, value: Any) -> bool:
@@ -111,12 +173,12 @@ def shortened(item: Item, text: str, argument_length: int | None) -> Item:
     if calls := field(item, "tool_calls"):
         fields["tool_calls"] = [_with_short_arguments(call, argument_length) for call in calls]
     if calls and (extras := field(item, "additional_kwargs")):  # which may hold the calls again, as they were sent
-        fields["additional_kwargs"] = {k: v for k, v in extras.items() if k not in ("tool_calls", "function_call")}
+        fields["additional_kwargs"] = _without(extras, "tool_calls", "function_call")
     if not tied:
         return changed(item, content=text, **fields)
     blocks = [_with_short_arguments(block, argument_length) for block in tied]
-    # OpenAI takes no item without the reasoning that led to it.
-    reasoning = [] if claude_thinking(item) else [b for b in blocks_of(item) if b.get("type") == "reasoning"]
+    # OpenAI and DeepSeek take no call without the reasoning that led to it.
+    reasoning = [] if claude_thinking(item) else [*filter(_is_thinking, content_of(item))]
     return changed(item, content=[{"type": "text", "text": text}, *reasoning, *blocks], **fields)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from langchain_core.messages import BaseMessage
 
-from ..plan.cut import Cut, Layout, is_reply, request_in
+from ..plan.cut import Cut, Layout, is_reply, prompts_in, request_in
 from ..plan.goal import Goal
 from ..plan.limits import FULL_WINDOW, Size
 from ..plan.messages import Item, as_message, role_of
@@ -74,18 +74,17 @@ class Planner:
         self._policy, self._goal, self._items, self._sizes, self._past = policy, goal, items, sizes, past
         self._messages = [as_message(item) for item in items]
         pinned = {i for i, message in enumerate(self._messages) if policy.pin and policy.pin(message)}
+        pinned |= prompts_in(items, has_summary=bool(past.summary))
         self._layout = Layout(
-            items, list(sizes.body), sizes.noted, pinned | self._prompts(), self._request(), goal.unanswered
+            items, list(sizes.body), sizes.noted, pinned, self._request(), goal.unanswered, self._room_for_body()
         )
         self._room = Room(policy.counter, policy.prefix, goal, self._layout, sizes.fixed, past.summary)
         self._plan = Plan(self._room.rewrites)
 
-    def _prompts(self) -> set[int]:
-        """System prompts that do not open the list: those before the user first speaks, or else the only one."""
-        roles = [role_of(item) for item in self._items]
-        systems = [i for i, role in enumerate(roles) if role == "system"]
-        opening = roles.index("user") if "user" in roles and not self._past.summary else 0
-        return {i for i in systems if i < opening} or set(systems[: 0 if self._sizes.fixed.messages else 1])
+    def _room_for_body(self) -> Size:
+        """What the trigger leaves beside the system prompt. At the last try after an overflow, next to nothing."""
+        (messages, tokens), fixed = self._goal.trigger.tightest, self._sizes.fixed
+        return Size(messages, self._goal.summary_tokens or (tokens and max(1, tokens - fixed.tokens)))
 
     def _request(self) -> Sequence[int]:
         """All of the request stays, unless the model cannot take it."""
