@@ -63,9 +63,11 @@ def _citations(item: Item) -> list[list[Any]]:
     """`[index, key, citations]` of each block in which Claude cites more than the pages that this same reply found."""
     content = content_of(item)
     blocks = enumerate(content) if isinstance(content, list) and _is_from_claude(item) else ()
-    cited = [[i, k, b[k]] for i, b in blocks for k in ("citations", "annotations") if text_key(b) and b.get(k)]
+    cited = [(i, k, b[k]) for i, b in blocks for k in ("citations", "annotations") if text_key(b) and b.get(k)]
     found = to_json(_tied_blocks(item)) if cited else ""
-    return [entry for entry in cited if not all(each.get("url") and each["url"] in found for each in entry[2])]
+    return [
+        [i, key, sources] for i, key, sources in cited if not all(c.get("url") and c["url"] in found for c in sources)
+    ]
 
 
 def can_unbind(item: Item) -> bool:
