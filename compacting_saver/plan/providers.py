@@ -15,6 +15,7 @@ _ARGUMENTS = ("args", "arguments", "input")
 _THINKING = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
 _THINKING_IN_KWARGS = ("reasoning_details", "reasoning_content")
 """Where OpenRouter's package keeps it, in `additional_kwargs`."""
+_CITES_BY = ("citations", "annotations")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use", "server_tool_call")
 
 
@@ -48,7 +49,9 @@ def _is_from_claude(item: Item) -> bool:
         return "claude" in str(name).lower()
     if provider := metadata.get("model_provider"):
         return "anthropic" in provider
-    return any(block.get("type") in _THINKING[:2] or "citations" in block for block in blocks_of(item))
+    return any(
+        block.get("type") in ("thinking", "redacted_thinking") or "citations" in block for block in blocks_of(item)
+    )
 
 
 def claude_thinking(item: Item) -> list[Any]:
@@ -63,11 +66,9 @@ def _citations(item: Item) -> list[list[Any]]:
     """`[index, key, citations]` of each block in which Claude cites more than the pages that this same reply found."""
     content = content_of(item)
     blocks = enumerate(content) if isinstance(content, list) and _is_from_claude(item) else ()
-    cited = [(i, k, b[k]) for i, b in blocks for k in ("citations", "annotations") if text_key(b) and b.get(k)]
+    cited = [(i, key, block[key]) for i, block in blocks for key in _CITES_BY if text_key(block) and block.get(key)]
     found = to_json(_tied_blocks(item)) if cited else ""
-    return [
-        [i, key, sources] for i, key, sources in cited if not all(c.get("url") and c["url"] in found for c in sources)
-    ]
+    return [[*entry] for entry in cited if not all(each.get("url") and each["url"] in found for each in entry[2])]
 
 
 def can_unbind(item: Item) -> bool:
