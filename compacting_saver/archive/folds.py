@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -11,13 +11,12 @@ from typing import NamedTuple
 from ..plan.content import text_of
 from ..plan.cut import Cut, acknowledged, is_waiting, prompts_in, request_in
 from ..plan.fold import Fold
-from ..plan.messages import Item, has_unique_ids, id_of, leading_systems, role_of
+from ..plan.messages import Item, has_unique_ids, id_of, is_from_harness, leading_systems, role_of
 from ..plan.providers import (
     can_unbind,
     claude_thinking,
     container_in,
     has_open_server_call,
-    rebound,
     unbound,
     with_container,
 )
@@ -33,7 +32,7 @@ from ..plan.standins import (
     reference_of,
     stand_in,
 )
-from .history import Summary, marks_of, outdated_quotes, summary_of
+from .history import Summary, marks_of, original, outdated_quotes, summary_of
 from .parts import Archive, ArchiveError, Part, fingerprint
 
 
@@ -79,6 +78,8 @@ class NewSummary(NamedTuple):
     """The summary that it replaces, to be kept with the span."""
     shown: Counter[int]
     """The marks of the messages that stay in the list, and that it may repeat."""
+    asked: frozenset[Hashable]
+    """What the run began with, as `Input.asked` gives it."""
 
 
 def carry_out(
@@ -92,7 +93,7 @@ def carry_out(
     if sections.opens_thread and new.cut.end == 0:
         new = new._replace(cut=Cut(1, frozenset({0})))
     # Graphs read `messages[0]` for the request that began the thread, so while it is worked on it stays there.
-    stays_first = sections.opens_thread and 0 in new.cut.held and 0 in request_in(body, running=True)
+    stays_first = sections.opens_thread and 0 in new.cut.held and 0 in request_in(body, True, new.asked)
     if stays_first:
         new = new._replace(shown=new.shown | marks_of(body[:1], archive))
     prompts = new.cut.held & prompts_in(body, bool(sections.summary), new.cut.prompt_end)
@@ -148,7 +149,7 @@ def in_effect(fold: Fold, archive: Archive, running: bool) -> Fold:
         key = next(named[0] for item in after if (named := name_of(item) or reference_of(item)))
         note = checksum(id_of(after[-1]) or len(after))
         spoken = [item for item in after if not name_of(item)]
-        request = next((spoken[i] for i in request_in(spoken, running=True)), None)
+        request = next((spoken[i] for i in request_in(spoken, running=True) if not is_from_harness(spoken[i])), None)
         after.append(stand_in(after, go_on_with(request), Name(key, archive.seal, note=note)))
         sources.append(None)
     return Fold(fold.before, after, sources)
@@ -162,7 +163,7 @@ def _turn_with_thought(items: Sequence[Item]) -> Sequence[Item]:
 
 def _with_placeholders(items: list[Item], rewrites: dict[int, Rewrite], archive: Archive) -> list[Item]:
     items, indexes = list(items), sorted(rewrites)
-    originals = [rebound(items[i]) for i in indexes]
+    originals = [original(items[i], archive, missing=[]) for i in indexes]
     for batch in archive.batches(originals):
         messages = originals[batch.start : batch.stop]
         key = archive.seal + fingerprint(messages)[:12]

@@ -15,6 +15,7 @@ from .messages import (
     content_of,
     field,
     fields_of,
+    is_from_harness,
     parse_arguments,
     role_of,
     to_json,
@@ -108,8 +109,8 @@ def readable(text: str) -> str:
 def speaker_of(item: Item) -> tuple[str, str]:
     """Return the role and name of whoever wrote a message. One that middleware added has the role "harness"."""
     role, name = role_of(item), str(field(item, "name") or "")
-    source = role == "user" and (field(item, "additional_kwargs") or {}).get("lc_source")
-    return ("harness", name or str(source)) if source else (role, name)
+    is_harness = role == "user" and is_from_harness(item)
+    return ("harness", name or str(field(item, "additional_kwargs")["lc_source"])) if is_harness else (role, name)
 
 
 def unsaid(item: Item) -> tuple[str, int]:

@@ -2,14 +2,16 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from .content import mark_of
 from .limits import Size
-from .messages import Item, calls_of, content_of, field, id_of, is_from_harness, role_of
+from .messages import Item, calls_of, content_of, field, id_of, is_from_harness, leading_systems, role_of
 from .providers import ids_answered, ids_given
+from .standins import place_of_summary
 from .switches import is_notice, staying
 
 
@@ -58,11 +60,13 @@ def cut_out(wanted: Counter[int], marks: Sequence[int], items: Sequence[Item]) -
     return Cut(end, frozenset(range(end)) - evicted) if is_whole and end < len(marks) else None
 
 
-def request_in(items: Sequence[Item], running: bool) -> list[int]:
+def request_in(items: Sequence[Item], running: bool, asked: Collection[Hashable] = ()) -> list[int]:
     """The request being worked on: the user's newest messages that came together, and the newest human message.
 
     Not every human message is the user's. A harness marks its own with `lc_source`, and workers report under their
     names. The user is whoever has no name, or else spoke first. Once the request has its answer, there is none.
+
+    A node may also write in the user's place, as a critic does. So what the run was `asked` is part of it too.
     """
     if not running and items and role_of(items[-1]) == "assistant" and not calls_of(items[-1]):
         return []
@@ -75,7 +79,13 @@ def request_in(items: Sequence[Item], running: bool) -> list[int]:
             request.append(i)
         elif request and role_of(items[i]) != "system" and not is_from_harness(items[i]):
             break
-    return sorted({*request, *human[-1:]})
+    first = {key: i for i in human if (key := identity_of(items[i])) in asked} if asked else {}
+    return sorted({*request, *human[-1:], *first.values()})
+
+
+def identity_of(item: Item) -> Hashable:
+    """A message's id, or its mark if it has none."""
+    return id_of(item) or mark_of(item)
 
 
 def prompts_in(items: Sequence[Item], has_summary: bool, end: int = 0) -> set[int]:
@@ -97,28 +107,37 @@ class Input:
     def __init__(self) -> None:
         self._before: list[Item] | None = None
         """The list before the run's input was written to it. None for a run that resumes."""
-        self._end: int | None = None
-        """Its length just after."""
+        self._after: list[Item] | None = None
+        """The list just after."""
 
     @property
     def has_begun(self) -> bool:
-        return self._before is not None or self._end is not None
+        return self._before is not None or self._after is not None
 
     def follow(self, items: list[Item], is_coming: bool) -> None:
         """Note the list before a step. `is_coming` says that this step writes the input."""
         if is_coming:
             self._before = items
-        elif self._end is None:
-            self._end = len(items)
+        elif self._after is None:
+            self._after = items
+
+    @cached_property
+    def asked(self) -> frozenset[Hashable]:
+        """The identities of the request that the run began with. If it resumes, only one that stays first is known."""
+        items = self._after or []
+        request = request_in(items, running=True) if self._before is not None else []
+        lead = leading_systems(items)
+        stays_first = self._before is None and place_of_summary(items) > lead
+        return frozenset(identity_of(items[i]) for i in ([lead] if stays_first else request))
 
     def unanswered(self, items: list[Item], may_cut_results: bool) -> int:
         """How many of the last messages are the input that has no reply yet, or the results that have none."""
         reply = next((i for i in reversed(range(len(items))) if is_reply(items[i])), -1)
         results = 0 if may_cut_results else max(1, len(items) - 1 - reply)
-        if self._before is None or self._end is None or reply >= self._end:
+        if self._before is None or self._after is None or reply >= len(self._after):
             return results
-        known, start = {id_of(item) or mark_of(item) for item in self._before}, min(self._end, len(items))
-        while start and (id_of(items[start - 1]) or mark_of(items[start - 1])) not in known:
+        known, start = {*map(identity_of, self._before)}, min(len(self._after), len(items))
+        while start and identity_of(items[start - 1]) not in known:
             start -= 1
         return max(results, len(items) - start)
 

@@ -1,5 +1,6 @@
 """What a compaction is asked to do."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ class Goal:
     """How many of the last messages no model has answered, and a node may yet redact. They stay as they are."""
     ceiling: int = 0
     """A token limit that a refusal has taught, for the new summary to carry."""
+    asked: frozenset[Hashable] = frozenset()
+    """The request that the run began with."""
     stated_window: int = 0
     """The window that the user stated, for the summary to carry beside the `ceiling`."""
     room_for_results: int = 0

@@ -17,6 +17,7 @@ SMALLEST_HUGE = 256
 LONGEST_PREVIEW = 2000
 """Of a message that a model has read already."""
 _PREVIEW_FRAME = 60
+_CUT = "[Cut to save space."
 _SHORTEST_SUMMARY = "A summary needs about as many words as this one, to say anything."
 _NAME_IN_TEXT = "\n[archive 1a2b3c4d-123-1a2b3c4d5e6f7a8b-1a2b-draft]"
 
@@ -90,7 +91,7 @@ class Room:
     def rewrite(self, i: int, rewrite: Rewrite) -> bool:
         """Plan a placeholder. False if one would not be valid there, or no smaller."""
         layout, item = self._layout, self._layout.items[i]
-        if i in layout.pinned or layout.roles[i] == "system" or reference_of(item) or not can_shorten(item):
+        if i in layout.pinned or layout.roles[i] == "system" or not can_shorten(item):
             return False
         size = self._counter.message(placeholder(item, rewrite, "1a2b3c4d5e6f7a8b", 12))
         if size >= layout.sizes[i]:
@@ -133,7 +134,7 @@ class Room:
         shortest = layout.cut_at(layout.newest)
         staying = layout.remaining(shortest, self._note).tokens - sum(sizes[i] for i in unread)
         older = self._summary + sum(sizes[i] for i in shortest.evicted)
-        for_summary = self._frame + min(older, max(self._limit // 4, self._summary * 4 // 3))
+        for_summary = self._frame + min(older, max(self._limit // 3, self._summary * 4 // 3))
         room = max(self._limit, self._goal.room_for_results) - self._fixed.tokens - staying - for_summary - 1
         has_room = bool(unread) and room >= len(unread) * self._usual_preview(len(unread))
         for left, i in zip(range(len(unread), 0, -1), sorted(unread, key=sizes.__getitem__), strict=True):
@@ -151,5 +152,9 @@ class Room:
         item, tokens = self._layout.items[i], max(40, tokens)
         text, calls = text_of(item), len(calls_of(item))
         whole = "The whole message" if calls else f"The whole message, {len(text):,} characters,"
-        preview = f"{clip(text, tokens, self._counter.text)}\n[Cut to save space. {whole} is in the archive.]"
+        notice = f"{_CUT} {whole} is in the archive.]"
+        if reference_of(item) and _CUT in text:  # a preview that is cut again
+            start = text.rindex(_CUT)
+            text, notice = text[:start], text[start:].rpartition(" [ref ")[0]
+        preview = f"{clip(text.rstrip(), tokens, self._counter.text)}\n{notice}"
         self.rewrite(i, Rewrite(preview.lstrip(), 2 * tokens // calls if calls else None))

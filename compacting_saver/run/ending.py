@@ -10,6 +10,7 @@ from ..adapter.loop import Loop
 from ..archive.history import Summary, summary_of, unfolding
 from ..archive.known import known_in_archive
 from ..archive.records import Outline, Served, as_write, check_of, check_record, handover_record, outline_record
+from ..plan.cut import Input
 from ..plan.fold import Fold
 from ..plan.standins import origin_of
 from .between import Stopped, compact_after_stop
@@ -38,8 +39,7 @@ class Ending:
     tasks: Sequence[Task]
     caller: Task | None
     error: BaseException | None
-    unanswered: int
-    """So many of the last messages must stay whole, if the run has only paused or failed."""
+    input: Input
     is_unsaved: bool
     """The view has changed since the list was last saved."""
 
@@ -120,10 +120,12 @@ class Ending:
         return loaded if loaded and loaded.sources is fold.sources else Outline.of(fold)
 
     def _occasion(self) -> Occasion:
-        overflow = self._refused and self._refused.overflow
+        if self._is_finished:
+            return Occasion()
+        overflow, asked = self._refused and self._refused.overflow, self.input.asked
         if overflow and overflow.is_certain:
-            return Occasion("overflow", overflow=overflow)
-        return Occasion(unanswered=0 if self._is_finished else self.unanswered)
+            return Occasion("overflow", overflow=overflow, asked=asked)
+        return Occasion(unanswered=self.input.unanswered(self.view.items, may_cut_results=False), asked=asked)
 
     def _stopped(self) -> Stopped:
         saves, summary = self.saves, self.view.summary or self.first_summary

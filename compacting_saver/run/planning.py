@@ -30,7 +30,7 @@ from ..strategies.writer import SummaryWriter
 from .view import View
 
 
-def known_shortening(view: View) -> Shortening | None:
+def known_shortening(view: View, goal: Goal) -> Shortening | None:
     """A compaction of the view under a summary that is already paid for, if one fits."""
     known, previous = [*view.job.known, *view.known], Wording.of(view.summary)
     if not any(each.previous == previous for each in known):
@@ -49,14 +49,16 @@ def known_shortening(view: View) -> Shortening | None:
     cut = cut_out(span, marks, sections.body)
     if cut is None:
         return None
-    shortening = _carried_out(view, sections, archive, Plan(cut=cut, text=last.summary.text), last.name, last.shown)
+    shortening = _carried_out(
+        view, goal, sections, archive, Plan(cut=cut, text=last.summary.text), last.name, last.shown
+    )
     if last.ready:  # which may never have been announced
         shortening.to_save.report, last.ready.to_save.report = last.ready.to_save.report, None
     return shortening
 
 
 def _carried_out(
-    view: View, sections: Sections, archive: Archive, plan: Plan, name: Name, shown: Counter[int]
+    view: View, goal: Goal, sections: Sections, archive: Archive, plan: Plan, name: Name, shown: Counter[int]
 ) -> Shortening:
     new, old, settings = None, sections.summary, view.scope.settings
     if plan.cut:
@@ -64,7 +66,7 @@ def _carried_out(
         # The new summary goes on from the old one, and so may repeat whatever that one's writer saw.
         earlier = shown_with(old, sections.body, archive)
         earlier -= marks_of([sections.body[i] for i in plan.cut.evicted] if earlier else [], archive)
-        new = NewSummary(plan.cut, plan.text, name, before, shown | earlier)
+        new = NewSummary(plan.cut, plan.text, name, before, shown | earlier, goal.asked)
     fold = carry_out(sections, plan.rewrites, new, archive, merges_by_id(view.scope.state.channel, sections.body[-1]))
     staged = {part.key for part in view.staged}
     return Shortening(fold, ToSave([part for key, part in archive.staged.items() if key not in staged]))
@@ -114,7 +116,7 @@ class Planning:
         if plan.cut and writer and writer.shared and writer.has_shared:
             evicted = marks_of([sections.body[i] for i in plan.cut.evicted], archive)
             shown |= marks_of(writer.shared.shown, archive) - evicted
-        shortening = _carried_out(view, sections, archive, plan, name, shown)
+        shortening = _carried_out(view, goal, sections, archive, plan, name, shown)
         shortening.to_save.report = report
         if with_summarizer:
             view.job.remember(past.known_folds(shortening))
@@ -122,7 +124,7 @@ class Planning:
 
     def _planner(self, sections: Sections, past: "_Past") -> Planner:
         policy, lead, body = self.view.scope.settings.policy, sections.lead, sections.body
-        stays_first = sections.opens_thread and 0 in request_in(body, self.goal.running)
+        stays_first = sections.opens_thread and 0 in request_in(body, self.goal.running, self.goal.asked)
         quote = policy.counter.text(go_on_with(body[0])) if stays_first else 0
         sizes = Sizes(
             [self.sizes[i] for i in sections.places],

@@ -200,7 +200,7 @@ class Run:
 
     def _shorten(self, at_load: float) -> None:
         with self.scope.harmless():
-            occasion = Occasion(running=True, unanswered=self._unanswered())
+            occasion = self._occasion._replace(unanswered=self._unanswered())
             self._keep(shortened(self.view, occasion, may_go_on=True, at_load=at_load))
             if self._models.node_on_trial():
                 self._trial = self.shorter_view(self.view, Overflow(size_of_request(self.view), is_last_try=False))
@@ -208,6 +208,10 @@ class Run:
             with self.scope.logging_faults("was sent no recalled passages"):
                 view = self.view
                 self.recalled = self._recaller.fold_of(view.items, view.fold, view.short, view.archive)
+
+    @property
+    def _occasion(self) -> Occasion:
+        return Occasion(running=True, asked=self._input.asked)
 
     def _unanswered(self) -> int:
         """How many of the last messages have to stay whole at this step. Its nodes may be about to redact them."""
@@ -275,7 +279,7 @@ class Run:
         if not overflow.is_certain and overflow.tokens < 2 * LOWEST_TO_LEARN_FROM:
             return None
         with self._changing:
-            occasion = Occasion("overflow", running=True, overflow=overflow)
+            occasion = self._occasion._replace(reason="overflow", overflow=overflow)
             shorter = shortened(view, occasion, may_go_on=self.scope.settings.background)
             if size_of_request(shorter) >= size_of_request(view):
                 return None
@@ -291,7 +295,7 @@ class Run:
     def short_list_for_state(self) -> list[Item] | None:
         """For `saver.node()`: compact now if that is due. None if the state has the short list already."""
         with self._changing, self.scope.harmless():
-            self._keep(shortened(self.view, Occasion(running=True), may_go_on=self.scope.settings.background))
+            self._keep(shortened(self.view, self._occasion, may_go_on=self.scope.settings.background))
         return list(self.view.short) if self.view.fold.before else None
 
     # After the last save.
@@ -350,7 +354,7 @@ class Run:
                 tasks=list(self._tasks.values()),
                 caller=self._caller,
                 error=error,
-                unanswered=0 if loop.is_finished else self._input.unanswered(view.items, may_cut_results=False),
+                input=self._input,
                 is_unsaved=has_new_fold or self._rewritten_at == loop.checkpoint_id,
             )
             return ending if ending.has_work else None

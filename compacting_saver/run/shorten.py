@@ -1,7 +1,7 @@
 """Decides whether a view needs compacting and whether to wait for it, and stores what was done."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -31,6 +31,8 @@ class Occasion(NamedTuple):
     unanswered: int = 0
     """So many of the last messages have to stay as they are."""
     overflow: Overflow | None = None
+    asked: frozenset[Hashable] = frozenset()
+    """The request that the run began with, while it goes on."""
 
 
 class Gauge(NamedTuple):
@@ -124,8 +126,18 @@ def planning_for(view: View, occasion: Occasion, gauge: Gauge, at_load: float = 
         if not is_due(view, gauge, at_load):
             return None
         reason = "catch-up"
-    goal = Goal(reason, gauge.trigger, limits.keep, limits.window, occasion.running, occasion.unanswered, gauge.ceiling)
-    goal = replace(goal, stated_window=limits.stated_window or 0, room_for_results=limits.room_for_results)
+    goal = Goal(
+        reason,
+        gauge.trigger,
+        limits.keep,
+        limits.window,
+        running=occasion.running,
+        unanswered=occasion.unanswered,
+        ceiling=gauge.ceiling,
+        asked=occasion.asked,
+        stated_window=limits.stated_window or 0,
+        room_for_results=limits.room_for_results,
+    )
     overhead = max(gauge.overhead, view.overhead, limits.overhead)
     goal = goal.after_overflow(occasion.overflow) if occasion.overflow else goal
     return Planning(view, goal, list(view.meter.sizes), overhead)
@@ -153,7 +165,7 @@ def shortened(view: View, occasion: Occasion, may_go_on: bool, at_load: float = 
 def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool, is_trial: bool) -> Shortening | None:
     view, goal = planning.view, planning.goal
     settings, job, can_take = view.scope.settings, view.job, can_take_effect(view.short)
-    known = known_shortening(view)
+    known = known_shortening(view, goal)
     is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_take)
     if may_go_on and not (known or is_urgent):
         # A strategy that needs no model is quick, so it can wait for the bound, or for the run to end.
@@ -168,7 +180,7 @@ def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool, is_trial
         is_outrun = settings.summarizer and not goal.forced
         return replace(planning, goal=replace(goal, reason="outrun") if is_outrun else goal).draft()
     with job.planning():
-        return known_shortening(view) or planning.run()
+        return known_shortening(view, goal) or planning.run()
 
 
 def applied(view: View, shortening: Shortening, running: bool) -> View:

@@ -88,7 +88,7 @@ class Planner:
 
     def _request(self) -> Sequence[int]:
         """All of the request stays, unless the model cannot take it."""
-        goal, request = self._goal, request_in(self._items, self._goal.running)
+        goal, request = self._goal, request_in(self._items, self._goal.running, self._goal.asked)
         most = goal.trigger.tightest.tokens if goal.reason == "overflow" else FULL_WINDOW * (goal.window or 0)
         is_unsendable = most and self._sizes.fixed.tokens + sum(self._sizes.body[i] for i in request) >= most
         return [i for i in (request[-1:] if is_unsendable else request) if role_of(self._items[i]) == "user"]
