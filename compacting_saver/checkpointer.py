@@ -23,6 +23,7 @@ from .adapter.listing import Listing
 from .adapter.loop import Caller, find_caller
 from .adapter.pruning import can_prune
 from .adapter.store import has_time_to_live, implements, is_read_as_ancestor, takes_task_path
+from .adapter.tasks import Writes
 from .archive.parts import Archive, is_private
 from .archive.records import served
 from .archive.upkeep import copy_thread
@@ -33,8 +34,6 @@ from .run.loading import find, load
 from .run.requests import prune
 from .run.run import Run, run_in
 from .settings import Settings
-
-Writes = Sequence[tuple[str, Any]]
 
 
 class Checkpointer(BaseCheckpointSaver[Any]):
@@ -292,4 +291,4 @@ def _copy(scope: Scope, target: str) -> None:
         if scope.store.can("copy_thread"):
             scope.store.call("copy_thread", thread.id, target)
         else:
-            copy_thread(Archive(scope.store.verbatim(), thread.id, thread.known), str(target))
+            copy_thread(Archive(scope.store.verbatim(), thread.id, thread.notes), str(target))

@@ -18,7 +18,7 @@ from .reports import as_event
 from .run import requests
 from .run.engine import Engine, Scope
 from .run.run import Run, run_in, task_in
-from .run.shorten import Occasion, saved_at_once, shortened
+from .run.shorten import CompactionRequest, saved_at_once, shortened
 from .run.view import View
 
 
@@ -113,8 +113,8 @@ def _shortened(scope: Scope) -> list[Item] | None:
     """The short list of a run that could not be joined. None if the state has it already."""
     items = scope.callers_list()
     with scope.harmless():
-        view = View.empty(scope).following(items).recalling(scope.state.loaded.summary)
-        view = shortened(view, Occasion(running=True), may_go_on=scope.settings.background)
+        view = View.empty(scope).following(items).with_earlier_summaries(scope.state.loaded.summary)
+        view = shortened(view, CompactionRequest(running=True), may_go_on=scope.settings.background)
         if (reports := saved_at_once(view)) is not None and not are_identical(view.short, items):
             for report in reports:
                 get_stream_writer()(as_event(report))

@@ -156,7 +156,8 @@ class CompactingSaver(Checkpointer):
     def erase(self, config: RunnableConfig, ids: Iterable[str] | str) -> Ids:
         """Remove messages for good, archived or not, each with its tool group. Returns the ids that were removed.
 
-        Prompts, the summary, `history` and `search` lose them at once, and the store at the next `prune`.
+        Prompts, the summary, `history` and `search` lose them at once, and the store at the next `prune` of a
+        thread that is not in the middle of a run.
         """
         self._engine.refuse_to_block("erase")
         return self._do(config, partial(_erase, ids))

@@ -1,5 +1,8 @@
 """What a user removes is gone from prompts, history and search at once, and from the store after `prune`."""
 
+import asyncio
+import threading
+
 import pytest
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.graph import START, MessagesState, StateGraph
@@ -8,6 +11,7 @@ from langgraph.types import Command, interrupt
 
 from benchmarks.validity import problems
 from compacting_saver import ClearToolResults, CompactingSaver, Digest
+from compacting_saver.archive.parts import Archive
 
 from .support import (
     CONFIG,
@@ -228,3 +232,43 @@ def test_a_delta_channel_after_a_handoff(store, lasting):
     restarted = CompactingSaver(store.connect(), summarizer(), **SMALL)
     assert store.call(restarted, "erase", CONFIG, ["h5"]) == ["h5"]
     assert CARD not in str(store.call(restarted, "history", CONFIG))
+
+
+def test_so_does_one_that_was_shown_to_the_writer_of_a_summary_in_format_2(open_store, monkeypatch):
+    def as_format_2(self, key, value, replace=Archive.replace):
+        replace(self, key, value and {k: v for k, v in value.items() if k != "shown"} | {"format": 2})
+
+    store, settings = open_store("sqlite-sync"), {"trigger": ("messages", 14), "keep": ("messages", 12)}
+    with monkeypatch.context() as patch:
+        patch.setattr(Archive, "replace", as_format_2)
+        graph = agent(CompactingSaver(store.connect(), summarizer(), **settings), tool_user(5))
+        graph.update_state(CONFIG, {"messages": transcript(5)}, as_node="model")
+        graph.invoke({"messages": [user(5, f"Refund to card {CARD}")]}, CONFIG)
+    saver = CompactingSaver(store.connect(), summarizer(), **settings)
+    assert CARD in saver.status(CONFIG).summary
+    saver.erase(CONFIG, ["h5"])
+    assert CARD not in str(saver.view(CONFIG))
+
+
+def test_a_run_that_was_cancelled_stores_no_summary_after_an_erasure(open_store):
+    def slowly(messages):
+        entered.set()
+        assert erased.wait(20)
+        return CARD
+
+    store, entered, erased = open_store("sqlite-async"), threading.Event(), threading.Event()
+    old = [user("card", CARD), AIMessage("Yes."), *transcript(8)]
+    store.call(chat(store.connect()), "update_state", CONFIG, {"messages": old}, as_node="model")
+    graph = chat(CompactingSaver(store.connect(), summarizer=slowly, **SMALL))
+
+    async def cancel():
+        run = asyncio.create_task(graph.ainvoke({"messages": [user(8)]}, CONFIG, durability="sync"))
+        await asyncio.to_thread(entered.wait, 20)
+        run.cancel()
+        await asyncio.wait([run])
+
+    store.run(cancel())
+    store.call(CompactingSaver(store.connect()), "erase", CONFIG, ["hcard"])
+    erased.set()
+    graph.checkpointer._engine.shared.waiters.drain()
+    assert store.sql("SELECT * FROM checkpoints WHERE checkpoint_ns != ''") == []

@@ -1,6 +1,7 @@
 """What the saver learns by watching a graph's model calls: who calls a model, its window, and whose error it is."""
 
 import operator
+import threading
 from typing import Annotated, TypedDict
 
 import pytest
@@ -291,3 +292,29 @@ def test_the_window_of_a_subgraphs_model_counts_for_the_list_that_it_is_passed(m
     say(memory, graph, 40)
     assert max(tokens(loaded(memory, graph)), *map(tokens, model.requests)) <= 3600
     assert max(writer.read.count(f'"user"><{n}>') for n in range(40)) == 1
+
+
+@pytest.mark.parametrize("sibling_fails", [False, True])
+def test_nodes_that_are_refused_side_by_side_pay_for_one_compaction(memory, sibling_fails):
+    def ask(state):
+        if tokens(state["messages"]) > 6000:
+            all_have_read.wait(20)
+        model.invoke(state["messages"])
+        answered.release()
+
+    def last(state):
+        if all(answered.acquire(timeout=20) for _ in "abc") and sibling_fails:
+            raise Refused(500, "of a database")
+
+    model, all_have_read, answered = (
+        refusing(6000, Refused(400, "prompt is too long")),
+        threading.Barrier(3),
+        threading.Semaphore(0),
+    )
+    builder = StateGraph(MessagesState).add_node(last).add_edge(START, "last")
+    for name in "abc":
+        builder.add_node(name, ask, retry_policy=RetryPolicy(retry_on=ConnectionError)).add_edge(START, name)
+    saver = CompactingSaver(memory.connect())
+    say(memory, chat(saver), 20)
+    assert say(memory, builder.compile(saver), [20]) == [20] * sibling_fails
+    assert [c.tokens_after > 1000 for c in memory.call(saver, "compactions", CONFIG)] == [True]

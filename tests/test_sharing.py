@@ -2,7 +2,7 @@
 
 import pytest
 from langchain.agents.middleware import PIIMiddleware
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from compacting_saver import CompactingSaver
@@ -44,11 +44,11 @@ class Both(Model):
 @pytest.mark.parametrize("background", [False, True])
 def test_the_last_request_is_sent_again_with_its_tools_and_an_instruction(memory, background):
     model = Both(work=tool_user(1).respond)
-    saver = CompactingSaver(memory.connect(), Both(), trigger=("messages", 12), background=background)
+    saver = CompactingSaver(memory.connect(), writer := Both(), trigger=("messages", 12), background=background)
     for n in range(9):
         talk(memory, agent(saver, model, system_prompt="Be brief."), [n])
         memory.call(saver, "flush")
-    shared = [(request, options) for request, options in model.options if is_for_a_summary(request)]
+    shared = [(request, options) for request, options in writer.options if is_for_a_summary(request)]
     assert len(shared) == len(reports := memory.call(saver, "compactions", CONFIG)) > 2
     assert all(request[:-2] in model.requests and options["tools"] == ["lookup"] for request, options in shared)
     assert {(report.strategy, report.model) for report in reports} == {("Summarize", "both")}
@@ -136,3 +136,15 @@ def test_it_lowers_the_bill_of_a_long_agent_thread_by_a_tenth():
 
     print(ratio := bill(shares=True) / bill(shares=False))
     assert ratio <= 0.9
+
+
+@pytest.mark.parametrize("turn", [3, 5], ids=["before the summary", "after it"])
+def test_a_system_message_that_was_removed_is_in_no_summary(memory, turn):
+    model = Both()
+    graph = chat(CompactingSaver(memory.connect(), model, trigger=("messages", 9)), model)
+    memory.call(graph, "invoke", {"messages": [SystemMessage("Card FACT42", id="s"), user(0)]}, CONFIG)
+    talk(memory, graph, range(1, turn))
+    memory.call(graph, "invoke", {"messages": [RemoveMessage("s"), user(turn), user("more"), user("still")]}, CONFIG)
+    talk(memory, graph, [9])
+    last = next(request for request in reversed(model.requests) if not is_for_a_summary(request))
+    assert ("Notes" in last[0].text, "FACT42" in str(last)) == (True, False)

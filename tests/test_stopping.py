@@ -249,22 +249,18 @@ def test_a_streamed_summary_stays_out_of_the_graphs_stream(provider, memory):
     assert memory.call(saver, "compactions", CONFIG)[0].usage == REPORTED
 
 
-def test_another_runnable_is_asked_under_the_same_rules(provider, writer_of):
-    async def own(messages):
-        return "Its own notes."
-
+def test_a_request_with_options_is_sent_under_the_same_rules(provider, writer_of):
     provider.answers, tracer = [["Notes."], ["  "], 400, ENDLESS], RunCollectorCallbackHandler()
-    writer = writer_of(own, room=100, config={**CONFIG, "callbacks": [tracer]})
-    other = provider.openai().bind_tools([lookup_tool()])
-    assert (writer.ask(other, ASKED), writer.usage) == ("Notes.", REPORTED)
+    writer = writer_of(provider.openai(), room=100, config={**CONFIG, "callbacks": [tracer]})
+    options = provider.openai().bind_tools([lookup_tool()]).kwargs
+    assert (writer(ASKED, options), writer.usage) == ("Notes.", REPORTED)
     assert provider.requests[0]["tools"][0]["function"]["name"] == "lookup"
     assert tracer.traced_runs[0].name == "compacting_saver"
     for kind, words in [(NoSummary, "no text"), (openai.BadRequestError, "400"), (NoSummary, "past its room")]:
         with pytest.raises(kind, match=words) as raised:
-            writer.ask(other, ASKED)
+            writer(ASKED, options)
         assert writer.failure is raised.value
     assert provider.hung_up.wait(30)
-    assert writer(ASKED) == "Its own notes."
 
 
 def test_a_summarizer_knows_its_models_name(provider):

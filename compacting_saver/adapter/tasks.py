@@ -19,7 +19,7 @@ Writes = Sequence[tuple[str, Any]]
 
 _MODEL_NODES = {("langchain.agents.factory", "model_node"), ("langgraph.prebuilt.chat_agent_executor", "call_model")}
 _LISTS = f"{PRIVATE_KEY}compacting_saver.lists"
-_KNOWN = (READ, READ_STATE, CALL, SEND)
+_USUAL_KEYS = (READ, READ_STATE, CALL, SEND)
 
 
 class Hooks(NamedTuple):
@@ -110,7 +110,9 @@ class Node:
     def has_unknown_reader(self) -> bool:
         """A later LangGraph may let tools read the state by a key that we do not know, and so pass us by."""
         config = self._task.config["configurable"]
-        return any(isinstance(v, partial) for k, v in config.items() if k.startswith(PRIVATE_KEY) and k not in _KNOWN)
+        return any(
+            isinstance(v, partial) for k, v in config.items() if k.startswith(PRIVATE_KEY) and k not in _USUAL_KEYS
+        )
 
     @property
     def lists(self) -> list[list[Any]]:

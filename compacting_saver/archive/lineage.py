@@ -55,7 +55,7 @@ class Lineage:
         return any(self._depths[hashed] <= name.depth for hashed in self._depths.keys() & _hashes(items))
 
 
-class Known:
+class ArchiveNotes:
     """What a process remembers of one thread's archive. Parts never change, so none of it goes out of date."""
 
     def __init__(self, thread_id: str) -> None:

@@ -22,7 +22,7 @@ from ..adapter.serializers import plain_serializer
 from ..adapter.store import Store, address
 from ..plan.messages import Item
 from ..plan.standins import Name, checksum, name_of
-from .lineage import Known, Lineage, Link
+from .lineage import ArchiveNotes, Lineage, Link
 
 FORMAT = 3
 READABLE_FORMATS = (1, 2, 3)
@@ -100,21 +100,21 @@ class Part:
 class Archive:
     """One operation's view of a thread's archive. New parts are staged, and can be read before they are saved."""
 
-    def __init__(self, store: Store, thread_id: str, known: Known, staged: Iterable[Part] = ()) -> None:
-        self.store, self.thread_id, self._known = store, thread_id, known
+    def __init__(self, store: Store, thread_id: str, notes: ArchiveNotes, staged: Iterable[Part] = ()) -> None:
+        self.store, self.thread_id, self._notes = store, thread_id, notes
         self.staged = {part.key: part for part in staged}
         self._recent: LRUCache[str, Part] | None = None
 
     @property
     def seal(self) -> str:
-        return self._known.seal
+        return self._notes.seal
 
     def has(self, key: str, seal: str) -> bool:
         """Whether a stand-in names a part of this thread's. One from another does only if its part was copied along."""
-        if seal == self.seal or key in self._known.copied:
+        if seal == self.seal or key in self._notes.copied:
             return True
         if found := value_of(self.get(key)) is not None:
-            self._known.copied.add(key)
+            self._notes.copied.add(key)
         return found
 
     def name_of(self, item: Item) -> Name | None:
@@ -127,7 +127,7 @@ class Archive:
 
         The one that was saved last is remembered, since a read would queue behind the saves of a run that waits.
         """
-        return self.staged.get(key) or self._known.last_saved.get(key) or self.read(key)
+        return self.staged.get(key) or self._notes.last_saved.get(key) or self.read(key)
 
     def read(self, key: str) -> Part:
         recent = self._recent = LRUCache(8) if self._recent is None else self._recent
@@ -163,7 +163,7 @@ class Archive:
 
     def lineage(self, name: Name) -> Lineage:
         """Which parts and ids a summary stands for. It costs a read of the log once, and then one for each new part."""
-        lineage = self._known.lineage(name.origin)
+        lineage = self._notes.lineage(name.origin)
         if lineage.has(name.key):
             return lineage
         logged = {} if lineage.keys else self._logged_links()
@@ -175,8 +175,8 @@ class Archive:
             links.append(logged.get(key) or self._link_of(key))
             key = links[-1].previous
         if unlogged := [link for link in links if not (lineage.keys or link.key in logged or link.key in self.staged)]:
-            self._known.unlogged = unlogged
-        return self._known.extend(name.origin, lineage if key else Lineage(), links[::-1])
+            self._notes.unlogged = unlogged
+        return self._notes.extend(name.origin, lineage if key else Lineage(), links[::-1])
 
     def descends(self, name: Name, ancestor: Name) -> bool:
         """Whether a summary stands for all that another does, as a later one of the same list would."""
@@ -211,9 +211,9 @@ class Archive:
                 value |= {"messages": [], "pieces": [whole[0], len(starts)]}
             self.replace(part.key, value)
             if part.is_in_chain:
-                self._known.last_saved = {part.key: replace(part, messages=[], before=None)}
-            if part.is_in_chain and (lineage := self._known.lineage(Name(part.key).origin)).ends_with(part.previous):
-                self._known.extend(Name(part.key).origin, lineage, [part.link])
+                self._notes.last_saved = {part.key: replace(part, messages=[], before=None)}
+            if part.is_in_chain and (lineage := self._notes.lineage(Name(part.key).origin)).ends_with(part.previous):
+                self._notes.extend(Name(part.key).origin, lineage, [part.link])
 
     def replace(self, key: str, value: dict[str, Any] | None) -> None:
         """Put a later checkpoint in the key's namespace, so that `prune` removes any earlier one with its bytes."""
@@ -222,7 +222,7 @@ class Archive:
 
     def log(self, entry: dict[str, Any], parts: Sequence[Part]) -> None:
         """Entries are writes on one checkpoint: adding one costs the same at any age, and `prune` keeps them all."""
-        links, self._known.unlogged = [*self._known.unlogged, *(part.link for part in parts if part.is_in_chain)], []
+        links, self._notes.unlogged = [*self._notes.unlogged, *(part.link for part in parts if part.is_in_chain)], []
         entry = {"format": FORMAT, **entry, "parts": [*map(list, links)]}
         self.store.write(self._put(LOG, None, 0), [(_VALUE, entry)], str(uuid.uuid4()))
 

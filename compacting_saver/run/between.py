@@ -14,7 +14,7 @@ from ..plan.messages import are_same
 from ..reports import Compaction
 from .engine import Scope
 from .saves import short_sends
-from .shorten import ATTEMPTS, Gauge, Occasion, is_due, save, shortened
+from .shorten import ATTEMPTS, CompactionRequest, Gauge, is_due, save, shortened
 from .threads import Loaded
 from .view import View
 
@@ -43,10 +43,10 @@ def view_of(scope: Scope, head: Head, loaded: Loaded) -> View:
         scope.thread.counts.compacted(head.items, head.served.overhead)
     view = View.empty(scope).following(head.items).up_to_date()
     view = view.unfolded() if scope.settings.full_state else view
-    return view.with_outline(head.served.outline or loaded.outline).recalling(loaded.summary)
+    return view.with_outline(head.served.outline or loaded.outline).with_earlier_summaries(loaded.summary)
 
 
-def compact_after_stop(view: View, occasion: Occasion, is_unsaved: bool, stopped: Stopped) -> None:
+def compact_after_stop(view: View, wanted: CompactionRequest, is_unsaved: bool, stopped: Stopped) -> None:
     """Compact, now or in the background, if a run that stopped with `view` has left anything to do.
 
     `is_unsaved` says that the stored list is not the view's, and has to be replaced whatever its size.
@@ -54,19 +54,19 @@ def compact_after_stop(view: View, occasion: Occasion, is_unsaved: bool, stopped
     scope, gauge = view.scope, Gauge.of(view)
     needs_more = is_due(view, gauge)
     if not scope.settings.background:
-        if needs_more or is_unsaved or occasion.overflow:
-            compact_head(scope, occasion, stopped)
+        if needs_more or is_unsaved or wanted.overflow:
+            compact_head(scope, wanted, stopped)
         return
-    if is_unsaved or occasion.overflow or (gauge.is_at_bound and can_take_effect(view.short)):
-        done = compact_head(scope, occasion, stopped, may_go_on=True)
+    if is_unsaved or wanted.overflow or (gauge.is_at_bound and can_take_effect(view.short)):
+        done = compact_head(scope, wanted, stopped, may_go_on=True)
         needs_more = done is not None and is_due(done.view, Gauge.of(done.view))
     if needs_more or view.job.is_planning:
-        later = occasion._replace(reason="trigger", overflow=None), stopped._replace(view=None)
+        later = wanted._replace(reason="trigger", overflow=None), stopped._replace(view=None)
         scope.in_background(view.job, partial(compact_head, scope, *later), may_queue=True)
 
 
 def compact_head(
-    scope: Scope, occasion: Occasion, stopped: Stopped, may_go_on: bool = False, checkpoint_id: str | None = None
+    scope: Scope, wanted: CompactionRequest, stopped: Stopped, may_go_on: bool = False, checkpoint_id: str | None = None
 ) -> Compacted | None:
     """Compact the latest checkpoint, or the named one. If the thread moves on meanwhile, try again there."""
     for _ in range(ATTEMPTS):
@@ -74,16 +74,16 @@ def compact_head(
         if head is None or not _can_rebuild(scope, head):
             return None
         is_where_it_stopped = head.version[0] == stopped.checkpoint_id
-        if not (occasion.reason == "manual" or is_where_it_stopped or is_at_rest(head.saved)):
+        if not (wanted.reason == "manual" or is_where_it_stopped or is_at_rest(head.saved)):
             return None  # the run that is under way will see to it
         if stopped.view and is_where_it_stopped and not head.served.is_replaced:
             view, sends = stopped.view, stopped.sends
         else:
             # Only a graph's own copy of the saver is sure to load the types in a `Send` as they were.
             sends = sends_of(head.saved.checkpoint) if is_where_it_stopped else None
-            view = view_of(scope, head, stopped.loaded).knowing(stopped.known)
+            view = view_of(scope, head, stopped.loaded).with_known_folds(stopped.known)
         running = bool(scope.namespace) or not head.has_ended  # a subgraph's parent is still at work
-        view = shortened(view, occasion._replace(running=running), may_go_on)
+        view = shortened(view, wanted._replace(running=running), may_go_on)
         if (reports := commit(head, view, checkpoint_id, sends)) is not None:
             if not (may_go_on or running):
                 _warn_if_stuck(view)
@@ -133,7 +133,7 @@ def _records_for(head: Head, view: View, sends: Any, erases: bool) -> list[Recor
         records.append(head.record(scope.store, settings.channel, items, sends) | {"erases": erases})
     elif head.slot.is_delta and head.slot.items is None and (check := check_of(items)) not in head.served.checks:
         records.append(check_record(head.slot.channel, check))
-    if settings.full_state and view.fold.before and (view.taken or not head.served.outline):
+    if settings.full_state and view.fold.before and (view.unsaved or not head.served.outline):
         records.append(outline_record(head.slot.channel, Outline.of(view.fold)))
     return records
 

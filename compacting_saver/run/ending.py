@@ -17,7 +17,7 @@ from .between import Stopped, compact_after_stop
 from .models import GraphModels
 from .requests import prune_as_it_goes
 from .saves import Saves
-from .shorten import Gauge, Occasion, is_due
+from .shorten import CompactionRequest, Gauge, is_due
 from .tasks import Task
 from .threads import Loaded
 from .view import View
@@ -60,8 +60,8 @@ class Ending:
                 return  # nothing will load its list again
             self._write_records()
             # A subgraph that goes on from a copy of its parent's list takes the parent's summary at its next call.
-            if view.items and not (self._is_finished and caller and view.is_copy_of(caller.view.short)):
-                compact_after_stop(view, self._occasion(), self.is_unsaved, self._stopped())
+            if view.items and not (self._is_finished and caller and view.extends(caller.view.short)):
+                compact_after_stop(view, self._wanted(), self.is_unsaved, self._stopped())
             prune_as_it_goes(view, self.first_summary and self.first_summary.name, self.loop.steps)
 
     @property
@@ -119,13 +119,13 @@ class Ending:
             return None
         return loaded if loaded and loaded.sources is fold.sources else Outline.of(fold)
 
-    def _occasion(self) -> Occasion:
+    def _wanted(self) -> CompactionRequest:
         if self._is_finished:
-            return Occasion()
+            return CompactionRequest()
         overflow, asked = self._refused and self._refused.overflow, self.input.asked
         if overflow and overflow.is_certain:
-            return Occasion("overflow", overflow=overflow, asked=asked)
-        return Occasion(unanswered=self.input.unanswered(self.view.items, may_cut_results=False), asked=asked)
+            return CompactionRequest("overflow", overflow=overflow, asked=asked)
+        return CompactionRequest(unanswered=self.input.unanswered(self.view.items, may_cut_results=False), asked=asked)
 
     def _stopped(self) -> Stopped:
         saves, summary = self.saves, self.view.summary or self.first_summary

@@ -51,8 +51,8 @@ class Shared:
         """A forked process has its parent's locks and jobs, but none of the threads that would finish them."""
         self.threads = Threads(self._settings.policy.counter)
         self.pager, self.searcher, self.models = Pager(), Searcher(), Models()
-        self.last_calls = ThreadCache[ModelCall](_MOST_LAST_CALLS)
-        """By a list's origin, the last request in which the summarizer's own model was sent that list."""
+        self.last_calls = ThreadCache[tuple[ModelCall, list[Item]]](_MOST_LAST_CALLS)
+        """By a list's origin, the last call of the summarizer's own model, and the list that its node had."""
         self.last_keys = ThreadCache[dict[str, Any]](MOST_THREADS)
         """The plain keys that each thread's config last had, for `prune` and `copy_thread`, which take no config."""
         self.jobs = Workers(16 if self._settings.background else 64)
@@ -140,7 +140,7 @@ class Scope:
         return scope
 
     def archive(self, staged: list[Part] | None = None) -> Archive:
-        return Archive(self.store, self.thread.id, self.thread.known, staged or ())
+        return Archive(self.store, self.thread.id, self.thread.notes, staged or ())
 
     def head(self, checkpoint_id: str | None = None) -> Head | None:
         return Head.read(self.store, self.at(checkpoint_id), self.settings.channel, self.state.channel)

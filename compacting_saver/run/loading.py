@@ -92,7 +92,7 @@ def _view_for(scope: Scope, caller: Caller, head: Head) -> View:
         for item in write
     ]
     parents = scope.callers_list() if caller.may_save_unjoined and scope.namespace else []
-    return view.as_copy_of(parents) or view.unfolded_for([*_incoming(scope, caller), *pending])
+    return view.with_parents_summary(parents) or view.unfolded_for([*_incoming(scope, caller), *pending])
 
 
 def _incoming(scope: Scope, caller: Caller) -> list[Item]:
@@ -110,6 +110,6 @@ def _given_again(scope: Scope, caller: Caller) -> list[Item]:
 
 def _pending_edits(saved: CheckpointTuple, name: str) -> list[list[Item]]:
     """The writes and `Send`s that wait at a checkpoint, and may name a message that has been archived since."""
-    # Some savers return writes that were applied long ago, and those are of new messages only.
+    # Some savers return writes that were applied long ago. One or two messages are a step's new ones, not a list.
     lists = pending_lists(saved, name)
     return [items for items in lists if len(items) > 2 or any(isinstance(m, RemoveMessage) for m in items)]

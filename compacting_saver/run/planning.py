@@ -136,14 +136,14 @@ class Planning:
 
     def _writer(self) -> SummaryWriter | None:
         scope, summarizer = self.view.scope, self.view.scope.settings.summarizer
-        if not (summarizer and (self.goal.forced or self.view.job.may_call_summarizer(scope.thread.turns))):
+        if not (summarizer and (self.goal.forced or self.view.job.take_summarizer_turn(scope.thread.turns))):
             return None
         # A job in the background may outlive the event loop that began it.
         loop = scope.store.loop if summarizer.only_async or not scope.settings.background else None
         # The agent's last request is only worth sending again if the window has room for it and for a summary.
         fits = not fills_window(sum(self.sizes) + self.overhead, self.goal.window) and self.goal.reason != "overflow"
-        call = scope.engine.shared.last_calls.get(scope.thread.id, self.view.origin) if fits else None
-        shared = SharedRequest.of(call, self.view.short) if call else None
+        last = scope.engine.shared.last_calls.get(scope.thread.id, self.view.origin) if fits else None
+        shared = SharedRequest.of(*last, self.view.short) if last else None
         return SummaryWriter(summarizer, scope.config, loop, shared)
 
     def _report(self, plan: Plan, writer: SummaryWriter | None, seconds: float) -> Compaction:

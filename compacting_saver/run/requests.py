@@ -18,7 +18,7 @@ from ..plan.standins import Name
 from ..reports import Compaction, Status, logger
 from .between import Stopped, commit, compact_head, view_of
 from .engine import Scope
-from .shorten import ATTEMPTS, Gauge, Occasion, planning_for, shortened
+from .shorten import ATTEMPTS, CompactionRequest, Gauge, planning_for, shortened
 from .threads import Loaded
 from .view import View
 
@@ -60,7 +60,7 @@ def check_limit(limit: object) -> None:
 
 def compact(scope: Scope, checkpoint_id: str | None) -> Compaction | None:
     try:
-        done = compact_head(scope, Occasion("manual"), Stopped(), checkpoint_id=checkpoint_id)
+        done = compact_head(scope, CompactionRequest("manual"), Stopped(), checkpoint_id=checkpoint_id)
     except Exception as error:
         scope.report_fault("manual", error)
         raise
@@ -92,7 +92,7 @@ def status(scope: Scope, checkpoint_id: str | None) -> Status | None:
         return None
     view = _view_at(scope, head)
     gauge = Gauge.of(view)
-    planning = planning_for(view, Occasion("manual", not head.has_ended), gauge)
+    planning = planning_for(view, CompactionRequest("manual", not head.has_ended), gauge)
     assert planning, "a manual compaction is always planned"
     return Status(
         messages=len(view.short),
@@ -169,8 +169,8 @@ def _erase_from(scope: Scope, ids: set[str]) -> list[str]:
         if not leaving:
             return erased
         earlier = [*(summary.item for summary in summaries(head.items, archive)), outline and outline.summary]
-        view = View.empty(scope).following(_without_stale_thinking(staying)).recalling(*earlier)
-        view = shortened(view, Occasion("erase", not head.has_ended), may_go_on=False)
+        view = View.empty(scope).following(_without_stale_thinking(staying)).with_earlier_summaries(*earlier)
+        view = shortened(view, CompactionRequest("erase", not head.has_ended), may_go_on=False)
         if commit(head, view, None, erases=True) is not None:
             erased, written = [identity for identity in map(id_of, leaving) if identity], view.stored
     raise RuntimeError(f"thread {scope.thread.id!r} keeps changing; erase when no run is under way")

@@ -1,4 +1,4 @@
-"""One run of one graph, from its first step to its end. This file holds the run's state, and nothing else changes it.
+"""One run of one graph, from its first step to its end. This file holds the run's state, and only it changes that.
 
 How it works
 
@@ -16,7 +16,8 @@ store: both get the short list. `Run.view` holds the two lists, and the fold tha
 3. After the last save. An `Ending` tells a parent graph what we did to its list. If the list is still over the trigger,
    it is compacted once more, into a record on the last checkpoint (`between.py`).
 
-There is one case in which the channel is changed. A run loads the short list, so the channel may hold a summary. If
+A node that changes its short list in place has the change repeated on the channel's. Beyond that, there is one case in
+which we change the channel. A run loads the short list, so the channel may hold a summary. If
 something then writes the id of a message that this summary stands for, the channel is given the originals, so that the
 graph's own reducer can edit or remove the message. The list is folded again at the next step.
 
@@ -50,7 +51,7 @@ from ..archive.records import (
 from ..plan.cut import Input
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.goal import LOWEST_TO_LEARN_FROM, Overflow
-from ..plan.limits import BOUND
+from ..plan.limits import BOUND, WINDOW_SHARE
 from ..plan.messages import Item, are_identical, ids_of
 from ..recall.auto import Recaller
 from ..reports import as_event
@@ -58,7 +59,7 @@ from .ending import Ending
 from .engine import Engine, Scope
 from .models import GraphModels
 from .saves import Saves
-from .shorten import Gauge, Occasion, Pace, is_due, saved_at_once, shortened, size_of_request
+from .shorten import CompactionRequest, Gauge, Pace, is_due, saved_at_once, shortened, size_of_request
 from .tasks import Task
 from .unjoined import warn_of_channel, warn_of_unjoined
 from .view import View
@@ -139,14 +140,14 @@ class Run:
     # Before each step. The loop also calls us when a task starts another in the middle of a step.
 
     def _sync_step(self) -> None:
-        if self._begins_step() and (at_load := self._act_on(self._look())):
-            self._shorten(at_load)
+        if self._begins_step() and (threshold := self._act_on(self._look())):
+            self._shorten(threshold)
         self._start_tasks()
 
     async def _astep(self) -> None:
         engine = self.scope.engine
-        if self._begins_step() and (at_load := self._act_on(await engine.read(self._look))):
-            await engine.off_loop(partial(self._shorten, at_load), may_wait=True)
+        if self._begins_step() and (threshold := self._act_on(await engine.read(self._look))):
+            await engine.off_loop(partial(self._shorten, threshold), may_wait=True)
         self._start_tasks()
 
     def _begins_step(self) -> bool:
@@ -175,43 +176,43 @@ class Run:
                     self.scope.thread.counts.compacted(view.items, loaded.overhead)
             if (given := None if is_at_end else self._loop.input) is not None:
                 written = written_to(self._name, given)
-                return _Look((self._parent and view.as_copy_of(written)) or view.unfolded_for(written))
+                return _Look((self._parent and view.with_parents_summary(written)) or view.unfolded_for(written))
             look = _Look(view)  # which is still of use if a counter of the user's fails
             return _Look(view, Gauge.of(view))
         return look
 
-    def _act_on(self, look: _Look) -> float:
-        """Use what was found. Returns the load at which to compact if `_shorten` has work to do, and 0 if not."""
+    def _act_on(self, look: _Look) -> float | None:
+        """Use what was found. Returns the share of the trigger at which to compact, if `_shorten` has work to do."""
         view, gauge = look
         self._models.have_succeeded([task.node for task in self._tasks.values()])
         self._tasks, self.reordered, self._trial = {}, NO_FOLD, None
         with self.scope.logging_faults("met a bug in compacting_saver, and was not compacted at this step"):
             if view is None:
-                return 0
+                return None
             self._use(view, rewrites_state=True)
             self._first_summary = self._first_summary if self._input.has_begun else view.summary
             self._input.follow(view.items, is_coming=self._loop.input is not None)
             if gauge is None:
-                return 0
-            at_load = self._pace.load_to_begin_at(gauge.load, view.job.seconds) if self._pace else 1.0
+                return None
+            threshold = self._pace.load_to_begin_at(gauge.load, view.job.seconds) if self._pace else 1.0
             has_other_work = self.scope.settings.auto_recall or self._models.node_on_trial()
-            return at_load if is_due(view, gauge, at_load) or has_other_work else 0
-        return 0
+            return threshold if is_due(view, gauge, threshold) or has_other_work else None
+        return None
 
-    def _shorten(self, at_load: float) -> None:
+    def _shorten(self, threshold: float) -> None:
         with self.scope.harmless():
-            occasion = self._occasion._replace(unanswered=self._unanswered())
-            self._keep(shortened(self.view, occasion, may_go_on=True, at_load=at_load))
+            wanted = self._wanted._replace(unanswered=self._unanswered())
+            self._keep(shortened(self.view, wanted, may_go_on=True, threshold=threshold))
             if self._models.node_on_trial():
-                self._trial = self.shorter_view(self.view, Overflow(size_of_request(self.view), is_last_try=False))
+                self._trial = self.shorter_view(None, Overflow(size_of_request(self.view), is_last_try=False))
         if self.scope.settings.auto_recall:
             with self.scope.logging_faults("was sent no recalled passages"):
                 view = self.view
                 self.recalled = self._recaller.fold_of(view.items, view.fold, view.short, view.archive)
 
     @property
-    def _occasion(self) -> Occasion:
-        return Occasion(running=True, asked=self._input.asked)
+    def _wanted(self) -> CompactionRequest:
+        return CompactionRequest(running=True, asked=self._input.asked)
 
     def _unanswered(self) -> int:
         """How many of the last messages have to stay whole at this step. Its nodes may be about to redact them."""
@@ -221,46 +222,39 @@ class Run:
         return self._input.unanswered(self.view.items, may_cut_results=self._models.is_called_now())
 
     def _keep(self, view: View) -> None:
-        """Store the compactions that `view` has taken, use it, and tell the root graph's custom stream."""
-        if (reports := saved_at_once(view)) is not None:
-            self._pace = self._pace or (Pace() if view.taken else None)
-            self._use(view.once_saved())
-            root = self
-            while root._parent:
-                root = root._parent
-            for report in reports:
-                root._loop.announce(as_event(report), self._loop)
-            if view.taken and not self._loop.saves_only_at_exit:  # so that `saver.view` can tell what this step saw
-                record = seen_record(self.channel, view.fold_of_stored)
-                with self.scope.logging_faults("has a step whose short list was not noted"):
-                    self.scope.store.write(*as_write(self.scope.at(self._loop.checkpoint_id), record))
+        """Store the view's new compactions, use it, and tell the root graph's custom stream."""
+        loop, notes = self._loop, []
+        if view.unsaved and not loop.saves_only_at_exit:  # so that `saver.view` can tell what this step saw
+            notes.append(as_write(self.scope.at(loop.checkpoint_id), seen_record(self.channel, view.fold_of_stored)))
+        # A cancelled run has left, though its worker goes on. The thread may have been erased since.
+        if (reports := saved_at_once(view, notes, lambda: self.is_joined)) is None:
+            return
+        self._pace = self._pace or (Pace() if view.unsaved else None)
+        self._use(view.once_saved())
+        root = self
+        while root._parent:
+            root = root._parent
+        for report in reports:
+            root._loop.announce(as_event(report), loop)
 
     def _start_tasks(self) -> None:
         with self.scope.logging_faults("met a bug in compacting_saver, so its nodes got the whole list"):
             for task_id, node in self._loop.nodes() if self.is_joined else ():
-                if task_id not in self._tasks and (
-                    task := Task(self, node, self._models.habits_of(node))
-                ) is self._tasks.setdefault(task_id, task):
-                    self._start(task, node)
+                if task_id not in self._tasks:
+                    task = Task(self, node, self._models.habits_of(node))
+                    if self._tasks.setdefault(task_id, task) is task:  # two threads may get here, and the first wins
+                        self._start(task, node)
 
     def _start(self, task: Task, node: Node) -> None:
         key = self.scope.engine.key
         task.trial = self._trial if self._trial and node.name == self._models.node_on_trial() else None
         if self.view.fold.before and node.has_unknown_reader:
-            warn_of_unjoined(self.scope)
+            warn_of_unjoined(self.scope)  # its tools may be reading the whole list
         node.watch(CallWatcher(key, task.on_call))
-        hooks = Hooks(task.read, task.write, partial(self._finish, task), partial(self._afinish, task))
+        hooks = Hooks(task.read, task.write, task.finish, task.afinish)
         node.intercept(hooks, {key: self, f"{key}.task": task})
 
     # While the tasks run.
-
-    def _finish(self, task: Task, error: Exception | None) -> None:
-        if task.has_work_left(error):
-            task.finish(error)
-
-    async def _afinish(self, task: Task, error: Exception | None) -> None:
-        if await self.scope.engine.read(partial(task.has_work_left, error)):
-            await self.scope.engine.off_loop(partial(task.finish, error), may_wait=True)
 
     def written_by_task(self, written: list[Item]) -> None:
         """A write of an evicted message cannot be replayed on a delta channel's short list, so store the list anew."""
@@ -274,28 +268,32 @@ class Run:
             for task in list(self._tasks.values()):
                 task.rewrite()
 
-    def shorter_view(self, view: View, overflow: Overflow) -> View | None:
+    def shorter_view(self, trial: View | None, overflow: Overflow) -> View | None:
         """The view for a task whose request was refused. The run keeps it at once if size is certainly why."""
         if not overflow.is_certain and overflow.tokens < 2 * LOWEST_TO_LEARN_FROM:
             return None
         with self._changing:
-            occasion = self._occasion._replace(reason="overflow", overflow=overflow)
-            shorter = shortened(view, occasion, may_go_on=self.scope.settings.background)
+            view = trial or self.view
+            if size_of_request(view) < WINDOW_SHARE * overflow.tokens:
+                return view  # a task beside this one was refused first
+            wanted = self._wanted._replace(reason="overflow", overflow=overflow)
+            shorter = shortened(view, wanted, may_go_on=self.scope.settings.background)
             if size_of_request(shorter) >= size_of_request(view):
                 return None
             if overflow.is_certain:
                 self._keep(shorter)
             return self.view if overflow.is_certain else shorter
 
-    def keep_trial(self, view: View) -> None:
+    def keep_trial(self, trial: View) -> None:
+        """Use a view with which a task has succeeded, unless another task has changed the run's meanwhile."""
         with self._changing:
-            if are_identical(view.items, self.view.items):
-                self._keep(view)
+            if are_identical(trial.unsaved[0].fold.before, self.view.short):
+                self._keep(trial)
 
     def short_list_for_state(self) -> list[Item] | None:
         """For `saver.node()`: compact now if that is due. None if the state has the short list already."""
         with self._changing, self.scope.harmless():
-            self._keep(shortened(self.view, self._occasion, may_go_on=self.scope.settings.background))
+            self._keep(shortened(self.view, self._wanted, may_go_on=self.scope.settings.background))
         return list(self.view.short) if self.view.fold.before else None
 
     # After the last save.

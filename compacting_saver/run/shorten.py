@@ -1,17 +1,17 @@
 """Decides whether a view needs compacting and whether to wait for it, and stores what was done."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from ..adapter.store import running_loop
+from ..adapter.store import Write, running_loop
 from ..archive.folds import can_take_effect, in_effect
 from ..archive.known import Shortening, ToSave
 from ..plan.goal import Goal, Overflow
 from ..plan.limits import BOUND, WINDOW_SHARE, Size, Trigger, fills_window
-from ..plan.messages import leading_systems, role_of
+from ..plan.messages import Item, leading_systems, role_of
 from ..plan.refusals import refusal_in
 from ..recall.auto import room_for_passages, turn_under_way
 from ..reports import Compaction, as_dict
@@ -22,8 +22,8 @@ ATTEMPTS = 6
 """A plan may go stale while it is made, or leave the list over the trigger if it was begun early."""
 
 
-class Occasion(NamedTuple):
-    """Why a list is looked at."""
+class CompactionRequest(NamedTuple):
+    """Why a list is to be compacted, and what has to stay."""
 
     reason: str = "trigger"
     running: bool = False
@@ -99,31 +99,33 @@ class Pace:
         return min(1.0, max(0.7, BOUND - 1.3 * rate * summary_seconds))
 
 
-def is_due(view: View, gauge: Gauge, at_load: float = 1.0) -> bool:
+def is_due(view: View, gauge: Gauge, threshold: float = 1.0) -> bool:
     """Whether the view has reached that load, or has a draft that the summarizer can now replace."""
-    if gauge.load >= at_load:
+    if gauge.load >= threshold:
         return True
     settings, summary = view.scope.settings, view.summary
     has_draft = summary and summary.name.draft and settings.background and settings.summarizer
     return bool(has_draft and not view.job.failures)
 
 
-def size_of_request(view: View) -> int:
-    """The tokens of a request that holds the view's short list."""
-    return max(view.overhead, view.scope.limits.overhead) + view.meter.listed
+def size_of_request(view: View, items: Sequence[Item] | None = None) -> int:
+    """The tokens of a request that holds the view's short list, or these `items` in its place."""
+    if items is None:
+        return max(view.overhead, view.scope.limits.overhead) + view.meter.listed
+    return max(view.meter.overhead, view.scope.limits.overhead) + sum(map(view.meter.size_of, items))
 
 
-def overflow_in(error: BaseException, view: View) -> Overflow | None:
+def overflow_in(error: BaseException, tokens: int) -> Overflow | None:
     """For an error that no callback has told us of, such as that of a provider's own SDK."""
     refusal = refusal_in(error)
-    return refusal and Overflow(size_of_request(view), refusal.room, True, not refusal.in_bytes)
+    return refusal and Overflow(tokens, refusal.room, True, not refusal.in_bytes)
 
 
-def planning_for(view: View, occasion: Occasion, gauge: Gauge, at_load: float = 1.0) -> Planning | None:
+def planning_for(view: View, wanted: CompactionRequest, gauge: Gauge, threshold: float = 1.0) -> Planning | None:
     """None if the view needs nothing."""
-    limits, reason = view.scope.limits, occasion.reason
-    if gauge.load < at_load and reason in ("trigger", "erase"):
-        if not is_due(view, gauge, at_load):
+    limits, reason = view.scope.limits, wanted.reason
+    if gauge.load < threshold and reason in ("trigger", "erase"):
+        if not is_due(view, gauge, threshold):
             return None
         reason = "catch-up"
     goal = Goal(
@@ -131,55 +133,60 @@ def planning_for(view: View, occasion: Occasion, gauge: Gauge, at_load: float = 
         gauge.trigger,
         limits.keep,
         limits.window,
-        running=occasion.running,
-        unanswered=occasion.unanswered,
+        running=wanted.running,
+        unanswered=wanted.unanswered,
         ceiling=gauge.ceiling,
-        asked=occasion.asked,
+        asked=wanted.asked,
         stated_window=limits.stated_window or 0,
         room_for_results=limits.room_for_results,
     )
     overhead = max(gauge.overhead, view.overhead, limits.overhead)
-    goal = goal.after_overflow(occasion.overflow) if occasion.overflow else goal
+    goal = goal.after_overflow(wanted.overflow) if wanted.overflow else goal
     return Planning(view, goal, list(view.meter.sizes), overhead)
 
 
-def shortened(view: View, occasion: Occasion, may_go_on: bool, at_load: float = 1.0) -> View:
-    """The view under the trigger. What it has `taken` must be saved before anything uses it.
+def shortened(view: View, wanted: CompactionRequest, may_go_on: bool, threshold: float = 1.0) -> View:
+    """The view under the trigger. Its `unsaved` compactions must be stored before anything uses it.
 
     With `may_go_on`, a view that is not at the bound yet is returned as it is, and a worker plans meanwhile.
     """
-    is_trial = bool(occasion.overflow and not occasion.overflow.is_certain)
+    is_trial = bool(wanted.overflow and not wanted.overflow.is_certain)
     for _ in range(ATTEMPTS):
         gauge = Gauge.of(view)
-        planning = planning_for(view, occasion, gauge, at_load)
+        planning = planning_for(view, wanted, gauge, threshold)
         shortening = planning and _next_shortening(planning, gauge, may_go_on, is_trial)
         if not (shortening and shortening.fold.is_worth_taking):
             break
         report = shortening.to_save.report
         if report and report.reason in ("manual", "overflow"):  # which happen once, whatever the trigger says
-            occasion = occasion._replace(reason="trigger", overflow=None)
-        view, at_load = applied(view, shortening, occasion.running), 1.0
+            wanted = wanted._replace(reason="trigger", overflow=None)
+        view, threshold = applied(view, shortening, wanted.running), 1.0
     return view
 
 
 def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool, is_trial: bool) -> Shortening | None:
+    """Reuse a paid summary, begin one in the background, draft one, or wait for one."""
     view, goal = planning.view, planning.goal
-    settings, job, can_take = view.scope.settings, view.job, can_take_effect(view.short)
-    known = known_shortening(view, goal)
-    is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_take)
-    if may_go_on and not (known or is_urgent):
+    settings, job, can_fold_now = view.scope.settings, view.job, can_take_effect(view.short)
+    if known := known_shortening(view, goal):
+        return known if can_fold_now else None
+
+    is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_fold_now)
+    if may_go_on and not is_urgent:
         # A strategy that needs no model is quick, so it can wait for the bound, or for the run to end.
         if settings.summarizer or settings.background:
             view.scope.in_background(job, planning.run)
         return None
-    if known or not can_take:
-        return known if can_take else None
-    # A list on trial may be dropped, so no model is paid for it. And a sync subgraph in an async node blocks the event
-    # loop, so it cannot wait for a job that needs that loop.
-    if (may_go_on and settings.background) or is_trial or job.needs(running_loop()):
+    if not can_fold_now:
+        return None
+
+    never_waits = may_go_on and settings.background
+    would_deadlock = job.needs(running_loop())  # a sync subgraph in an async node is blocking that loop
+    if never_waits or would_deadlock or is_trial:  # a list on trial may be dropped, so no model is paid for it
         is_outrun = settings.summarizer and not goal.forced
         return replace(planning, goal=replace(goal, reason="outrun") if is_outrun else goal).draft()
-    with job.planning():
+
+    with job.planning(view.scope.store.loop):
         return known_shortening(view, goal) or planning.run()
 
 
@@ -208,11 +215,11 @@ def applied(view: View, shortening: Shortening, running: bool) -> View:
 
 
 def save(view: View, write_records: Callable[[], None] | None = None) -> list[Compaction]:
-    """Store what the view has taken, under the thread's `writing` lock. Returns the reports to announce.
+    """Store the view's `unsaved` compactions, under the thread's `writing` lock. Returns the reports to announce.
 
     The parts go first, then whatever names them, then the log. So a crash in between leaves the thread as it was.
     """
-    unsaved = [each.to_save for each in view.taken if not each.to_save.is_saved]
+    unsaved = [each.to_save for each in view.unsaved if not each.to_save.is_saved]
     view.archive.save([part for each in unsaved for part in each.parts])
     if write_records:
         write_records()
@@ -225,14 +232,19 @@ def save(view: View, write_records: Callable[[], None] | None = None) -> list[Co
     return reports
 
 
-def saved_at_once(view: View) -> list[Compaction] | None:
-    """Store and announce what a view has taken inside a run. None if the thread was deleted meanwhile."""
-    if not view.taken:
+def saved_at_once(
+    view: View, notes: Sequence[Write] = (), is_wanted: Callable[[], bool] = lambda: True
+) -> list[Compaction] | None:
+    """Store and announce a view's new compactions inside a run. None if the thread or the run is gone."""
+    if not view.unsaved:
         return []
     with view.scope.thread.writing:
-        if view.scope.thread.is_deleted:
+        if view.scope.thread.is_deleted or not is_wanted():
             return None
         reports = save(view)
+        with view.scope.logging_faults("has a step whose short list was not noted"):
+            for note in notes:
+                view.scope.store.write(*note)
     for report in reports:
         view.scope.reporter.announce(report)
     return reports

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from langchain_core.messages import RemoveMessage
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from ..adapter.calls import ModelCall, key_of
 from ..adapter.channels import map_lists, without_stale_event, written_to
 from ..adapter.names import TASKS
-from ..adapter.tasks import Node, handed_to_parent
+from ..adapter.tasks import Node, Writes, handed_to_parent
 from ..archive.known import KnownFold
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.goal import Overflow
@@ -25,7 +25,6 @@ from .shorten import overflow_in, size_of_request
 from .view import View
 
 T = TypeVar("T")
-Writes = Sequence[tuple[str, Any]]
 
 _MOST_RETRIES, _MOST_TRIALS = 4, 2
 _TOO_LONG = "Thread %r: node %r sent a model more than 1.25 times the trigger, from outside the short list. %s"
@@ -54,7 +53,7 @@ class Host(Protocol):
 
     def learn(self) -> None: ...
 
-    def shorter_view(self, view: View, overflow: Overflow) -> View | None: ...
+    def shorter_view(self, trial: View | None, overflow: Overflow) -> View | None: ...
 
     def keep_trial(self, view: View) -> None: ...
 
@@ -187,7 +186,7 @@ class Task:
             was[:] = lent
 
     def _without_old_removals(self, value: Any, written: list[Item]) -> Any:
-        """The reducer would fail to find an archived message. `finish` gets the originals, and writes the removal."""
+        """The reducer would fail to find an archived message. It is removed once the node has returned."""
         if not (self._run.view.summary_in_state and any(isinstance(item, RemoveMessage) for item in written)):
             return value
         there = {*ids_of(self._run.live), *ids_of(item for item in written if not isinstance(item, RemoveMessage))}
@@ -208,21 +207,21 @@ class Task:
         with scope.logging_faults("met a bug in compacting_saver while it watched a model call"):
             holds_list, summarizer = self._calls.note(call, scope.settings.policy.counter), scope.settings.summarizer
             if holds_list and call.reply and summarizer and key_of(summarizer.chat) == key_of(call.model):
-                scope.engine.shared.last_calls.put(scope.thread.id, self.view.origin, call)
+                scope.engine.shared.last_calls.put(scope.thread.id, self.view.origin, (call, self._calls.given))
             if self._calls.is_over_bound(call, scope.limits.trigger):
                 cure = _CURE_FOR_OPTING_OUT if self.node.opts_out else _CURE
                 scope.reporter.warn_once(f"sent {self.node.name}", _TOO_LONG, scope.thread.id, self.node.name, cure)
 
     def _overflow_in(self, error: Exception) -> Overflow | None:
-        view = self.view
         if not self._calls.given:
             return None
+        tokens = size_of_request(self.view, self._calls.given)  # a task beside this one may have changed the view since
         if call := self._calls.failed_with(error):
-            overflow = self._calls.overflow(call, error, size_of_request(view))
+            overflow = self._calls.overflow(call, error, tokens)
             if overflow and overflow.window:
                 self.scope.engine.shared.models.refused(call, overflow.window)
             return overflow
-        return self.overflow if self._has_failed_subgraph else overflow_in(error, view)
+        return self.overflow if self._has_failed_subgraph else overflow_in(error, tokens)
 
     def _after_error(self, error: Exception) -> None:
         """Run the node again with a shorter list, if the model may have refused this one for its size."""
@@ -231,16 +230,26 @@ class Task:
         most = _MOST_RETRIES if overflow and overflow.is_certain else _MOST_TRIALS
         if overflow and self.node.may_run_again and self._retries < most:
             gentle = overflow._replace(is_last_try=self._retries > 0)
-            if shorter := self._run.shorter_view(self.view, gentle):
-                self.trial, self._retries = shorter if shorter.taken else None, self._retries + 1
+            if shorter := self._run.shorter_view(self.trial, gentle):
+                self.trial, self._retries = shorter if shorter.unsaved else None, self._retries + 1
                 self._folds, self._lent, self._calls.given = [], [], []
                 self.node.lists.clear()
                 self.node.run_again(self.read)
 
     # When the node has returned, or raised `error`.
 
-    def has_work_left(self, error: Exception | None) -> bool:
-        """Whether `finish` has anything to do. This only reads."""
+    def finish(self, error: Exception | None) -> None:
+        self.overflow = self.overflow if error else None
+        if self._has_work_left(error):
+            self._do_what_is_left(error)
+
+    async def afinish(self, error: Exception | None) -> None:
+        self.overflow = self.overflow if error else None
+        if await self.scope.engine.read(functools.partial(self._has_work_left, error)):
+            await self.scope.engine.off_loop(functools.partial(self._do_what_is_left, error), may_wait=True)
+
+    def _has_work_left(self, error: Exception | None) -> bool:
+        """This only reads."""
         if self.trial or (error and not isinstance(error, GraphBubbleUp)):
             return True
         with self.scope.harmless():
@@ -248,12 +257,12 @@ class Task:
             return bool(self._withheld) or view.unfolded_for(self._all_written(error)) is not view
         return False
 
-    def finish(self, error: Exception | None) -> None:
+    def _do_what_is_left(self, error: Exception | None) -> None:
         with self.scope.harmless():
             if error and not isinstance(error, GraphBubbleUp):
                 self._after_error(error)
                 return
-            if self.trial:
+            if self.trial and not isinstance(error, GraphInterrupt):  # a node that paused may not have tried it
                 self._run.keep_trial(self.trial)
             self._run.unfold_for(self._all_written(error))
 
@@ -280,4 +289,4 @@ class Task:
     def update(self, view: View) -> View:
         """The view with any edit that the task made to the summary, and with the summaries of its subgraphs."""
         view = view.with_summary_from(self._stand_ins) if self._stand_ins else view
-        return view.knowing(self._known)
+        return view.with_known_folds(self._known)

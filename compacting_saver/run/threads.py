@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..adapter.channels import Channel, is_per_call
 from ..archive.known import KnownFold
-from ..archive.lineage import Known
+from ..archive.lineage import ArchiveNotes
 from ..archive.records import Outline
 from ..plan.messages import Item
 from ..plan.meter import Counts
@@ -65,17 +65,21 @@ class Job:
                     self._queued[queue] = lambda: self.start(submit, work, loop, queue)
                 return
             self._owner, self._loop = "a worker, when one is free", loop
-        submit(on_worker)
+        try:
+            submit(on_worker)
+        except RuntimeError:  # no thread could be started, and nobody may wait for one
+            with self._owned():
+                raise
 
     @contextlib.contextmanager
-    def planning(self) -> Iterator[None]:
+    def planning(self, loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
         """Wait for the work in hand, and then plan on this thread."""
         if self._owner is threading.current_thread():
             yield
             return
         with self._changed:
             self._changed.wait_for(lambda: not self.is_planning)
-            self._owner = threading.current_thread()
+            self._owner, self._loop = threading.current_thread(), loop
         with self._owned():
             yield
 
@@ -103,8 +107,8 @@ class Job:
                 for each in self.known[-2:]
             ]
 
-    def may_call_summarizer(self, turn: int) -> bool:
-        """One that keeps failing is left out of the next compaction, if that comes soon."""
+    def take_summarizer_turn(self, turn: int) -> bool:
+        """Whether to call the summarizer now. One that keeps failing misses one compaction, if that comes soon."""
         failed, self._failed_in_turn = self._failed_in_turn, None
         return self.failures < 2 or failed is None or turn - failed > 1
 
@@ -147,7 +151,7 @@ class Namespace:
 
 class Thread:
     def __init__(self, thread_id: str, counter: TokenCounter) -> None:
-        self.id, self.known, self.counts = thread_id, Known(thread_id), Counts(counter)
+        self.id, self.notes, self.counts = thread_id, ArchiveNotes(thread_id), Counts(counter)
         self.writing = threading.Lock()
         """Held from the last look at the store until a compaction is in it."""
         self.is_deleted = False

@@ -15,7 +15,7 @@ from ..plan.standins import name_of
 from .between import Stopped, compact_after_stop
 from .engine import Scope
 from .requests import prune_as_it_goes
-from .shorten import Gauge, Occasion, overflow_in
+from .shorten import CompactionRequest, Gauge, overflow_in, size_of_request
 from .threads import Loaded
 from .view import View
 
@@ -70,7 +70,7 @@ def _at_rest(
             return
         items, is_unsaved = head.items, head.slot.is_delta
     view = View.empty(scope).following(items)
-    if scope.namespace and not error and view.is_copy_of(scope.callers_list()):
+    if scope.namespace and not error and view.extends(scope.callers_list()):
         return  # it takes its parent's summary when it is next loaded
     was_resent = len(items) > len(view.items) and len(summaries(items, view.archive)) == 1
     if is_run and was_resent:
@@ -78,10 +78,10 @@ def _at_rest(
     elif is_run and all(map(operator.is_, loaded.unfolded, items)):
         state.resends = 0
     view = view.up_to_date().with_outline(loaded.outline)
-    overflow = overflow_in(error, view) if error else None
-    occasion = Occasion("overflow", overflow=overflow) if overflow else Occasion()
+    overflow = overflow_in(error, size_of_request(view)) if error else None
+    wanted = CompactionRequest("overflow", overflow=overflow) if overflow else CompactionRequest()
     is_unsaved = is_unsaved or bool(view.fold.before) or not are_identical(view.items, items)
-    compact_after_stop(view, occasion, is_unsaved, Stopped(stopped_at, loaded=loaded))
+    compact_after_stop(view, wanted, is_unsaved, Stopped(stopped_at, loaded=loaded))
     prune_as_it_goes(view, name_of(loaded.summary) if loaded.summary else None, None)
     state.loaded = Loaded()
     if not (scope.namespace or scope.thread.runs):

@@ -49,7 +49,7 @@ class View:
     """That of `items`."""
     known: tuple[KnownFold, ...] = ()
     """The folds behind a summary that the list has lost, or that a subgraph wrote of its copy. They may still fit."""
-    taken: tuple[Shortening, ...] = ()
+    unsaved: tuple[Shortening, ...] = ()
     """The compactions in `fold` that have yet to be stored and announced."""
 
     @classmethod
@@ -72,14 +72,14 @@ class View:
     @property
     def staged(self) -> list[Part]:
         """The archive parts that `short` names, and that are not stored yet."""
-        return [part for each in self.taken if not each.to_save.is_saved for part in each.to_save.parts]
+        return [part for each in self.unsaved if not each.to_save.is_saved for part in each.to_save.parts]
 
     @property
     def fold_of_stored(self) -> Fold:
         """The fold from the list that the last checkpoint holds to `short`."""
         if self.scope.settings.full_state:
             return self.fold
-        return functools.reduce(lambda a, b: a.then(b, a.before), (each.fold for each in self.taken))
+        return functools.reduce(lambda a, b: a.then(b, a.before), (each.fold for each in self.unsaved))
 
     @property
     def overhead(self) -> int:
@@ -114,11 +114,11 @@ class View:
             with contextlib.suppress(ArchiveError):  # `history` names the damage. The thread still has to go on.
                 strays = [each.item for each in summaries(items, self.archive) if id_of(each.item) not in seen]
                 items = whole_history(items, self.archive)
-                view = self.recalling(*strays)
+                view = self.with_earlier_summaries(*strays)
         fold = self.fold if self.fold.view(items) is not None else self.fold.moved_to(items)
         view = view._of(list(items), fold or NO_FOLD)
         if self.summary and not (view.summary and view.summary.name == self.summary.name):
-            view = view.knowing(view._folds_behind(self.short))
+            view = view.with_known_folds(view._folds_behind(self.short))
         return view.up_to_date(self.short) if lost_any(self.short, view.short) else view
 
     def up_to_date(self, earlier: Sequence[Item] = ()) -> "View":
@@ -131,7 +131,7 @@ class View:
             return self
         with contextlib.suppress(ArchiveError):
             view = self._of(whole_history(self.items, self.archive), NO_FOLD)
-            return view.knowing(view._folds_behind(self.short))
+            return view.with_known_folds(view._folds_behind(self.short))
         return self
 
     def with_summary_from(self, written: list[Item]) -> "View":
@@ -162,14 +162,14 @@ class View:
 
     # A subgraph's list, which may be a copy of its parent's.
 
-    def is_copy_of(self, theirs: Sequence[Item]) -> bool:
+    def extends(self, theirs: Sequence[Item]) -> bool:
         """Whether the list begins with all of `theirs`."""
         ours, theirs = (each[leading_systems(each) :] for each in (self.items, theirs))
         return 0 < len(theirs) <= len(ours) and all(
             (id_of(a) or a) == (id_of(b) or b) for a, b in zip(ours, theirs, strict=False)
         )
 
-    def as_copy_of(self, theirs: list[Item]) -> "View | None":
+    def with_parents_summary(self, theirs: list[Item]) -> "View | None":
         """The list under the summary of `theirs`, if it is only an older copy of that list."""
         archive, own, their = self.archive, self.summary_in_state, summary_of(theirs, self.archive)
         if not (their and self.items) or (own and own.name == their.name):
@@ -200,15 +200,15 @@ class View:
         if outline is None or self.fold.before:
             return self
         fold = outline.fold_of(self.items) if self.scope.settings.full_state else None
-        return self._of(self.items, fold) if fold else self.recalling(outline.summary)
+        return self._of(self.items, fold) if fold else self.with_earlier_summaries(outline.summary)
 
-    def recalling(self, *earlier: Item | None) -> "View":
+    def with_earlier_summaries(self, *earlier: Item | None) -> "View":
         """Knowing the folds behind these summaries, which the list once had."""
         current = self.summary and self.summary.name
         lost = [item for item in earlier if item and self.archive.name_of(item) != current]
-        return self.knowing([fold for item in lost for fold in self._folds_behind([item])])
+        return self.with_known_folds([fold for item in lost for fold in self._folds_behind([item])])
 
-    def knowing(self, folds: Sequence[KnownFold]) -> "View":
+    def with_known_folds(self, folds: Sequence[KnownFold]) -> "View":
         return replace(self, known=(*self.known, *folds)) if folds else self
 
     def _folds_behind(self, short: list[Item]) -> list[KnownFold]:
@@ -216,11 +216,11 @@ class View:
 
     def shortened_by(self, shortening: Shortening) -> "View":
         """With one more compaction, which was made of `short`."""
-        view = replace(self, taken=(*self.taken, shortening))
+        view = replace(self, unsaved=(*self.unsaved, shortening))
         view = replace(view, archive=self.scope.archive(view.staged))
         return view._of(self.items, self.fold.then(shortening.fold, self.items))
 
     def once_saved(self) -> "View":
-        """For when all that was `taken` is stored. The known folds have had their chance, unless a summary is owed."""
+        """For when its compactions are stored. The known folds have had their chance, unless a summary is owed."""
         known = self.known if self.summary and self.summary.name.draft else ()
-        return replace(self, archive=self.scope.archive(), taken=(), known=known) if self.taken else self
+        return replace(self, archive=self.scope.archive(), unsaved=(), known=known) if self.unsaved else self

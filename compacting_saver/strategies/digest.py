@@ -78,7 +78,7 @@ def essentials(previous: str, messages: Sequence[BaseMessage], tokens: int, coun
 def _is_between_two_people(messages: Sequence[BaseMessage]) -> bool:
     """Guess that this is a chat: no tool is called, and neither side says much more than the other."""
     human, ai = (sum(len(message.text) for message in messages if message.type == kind) for kind in ("human", "ai"))
-    return not any(map(calls_of, messages)) and human < 3 * ai < 6 * human
+    return not any(map(calls_of, messages)) and human / 3 < ai < 2 * human
 
 
 class _Choice:

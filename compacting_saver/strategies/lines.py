@@ -164,7 +164,8 @@ def _call(name: str, arguments: dict[str, Any], result: Any, redact: Callable[[s
     if (edit := text.find(f"Executed instead: {name} with arguments", 0, 1000)) > 0:
         # LangChain's notice that a reviewer changed the call. The model's own arguments were never used.
         arguments, shown, text = {}, GAP, f"{GAP} {text[edit:]}"
-    if not failed and (steps := _steps(arguments)):
+    is_for_plans = "todos" in arguments or "todo" in name.lower() or "plan" in name.lower()
+    if is_for_plans and not failed and (steps := _steps(arguments)):
         return Line(PLAN, PLAN, redact(steps))
     label = f"{CALL} {_plain(name) or 'tool'}({redact(shown)})"
     ids = dict.fromkeys([*_identifiers_in_arguments(arguments), *_identifiers_in_result(text)])

@@ -16,7 +16,8 @@ from ..plan.tokens import TokenCounter, clip
 from .answers import NoSummary
 from .digest import Digest
 from .simple import Span, Strategy, Trim
-from .summarize import Summarize, Writer
+from .summarize import Summarize
+from .writer import SummaryWriter
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Planner:
         is_unsendable = most and self._sizes.fixed.tokens + sum(self._sizes.body[i] for i in request) >= most
         return [i for i in (request[-1:] if is_unsendable else request) if role_of(self._items[i]) == "user"]
 
-    def run(self, writer: Writer | None) -> Plan | None:
+    def run(self, writer: SummaryWriter | None) -> Plan | None:
         """Without a `writer`, `Digest` drafts what `Summarize` would write."""
         if cut := self._cut():
             self._apply_strategies(cut, writer)
@@ -124,7 +125,7 @@ class Planner:
         whole, saved = self._sizes.whole, sum(self._sizes.body) - sum(self._layout.sizes)
         return self._goal.trigger.load(Size(whole.messages, whole.tokens - saved)) < 1
 
-    def _apply_strategies(self, cut: Cut, writer: Writer | None) -> None:
+    def _apply_strategies(self, cut: Cut, writer: SummaryWriter | None) -> None:
         last_resort = [Digest()] if self._goal.reason == "overflow" else []
         strategies = [Summarize()] if self._goal.reason == "catch-up" else [*self._policy.strategies, *last_resort]
         for strategy in strategies:
@@ -157,7 +158,7 @@ class Planner:
         plan.cut, plan.text, plan.strategies = cut, text, [*(plan.strategies[:1] if plan.rewrites else []), name]
 
     def _attempt(
-        self, strategy: Strategy | Summarize, span: Span, cut: Cut, writer: Writer | None
+        self, strategy: Strategy | Summarize, span: Span, cut: Cut, writer: SummaryWriter | None
     ) -> tuple[str, str | Mapping[int, str] | None]:
         name = getattr(strategy, "__name__", type(strategy).__name__)
         try:
@@ -166,7 +167,7 @@ class Planner:
             if writer:
                 return name, self._summarize(strategy, span, cut, writer)
         except Exception as error:
-            is_theirs = isinstance(error, NoSummary) or error is getattr(writer, "failure", error)
+            is_theirs = isinstance(error, NoSummary) or (writer and error is writer.failure)
             if is_theirs or not isinstance(strategy, Summarize):
                 self._plan.error = error
             else:
@@ -174,7 +175,7 @@ class Planner:
         self._plan.draft = isinstance(strategy, Summarize)
         return "Digest", Digest()(span)
 
-    def _summarize(self, strategy: Summarize, span: Span, cut: Cut, writer: Writer) -> str:
+    def _summarize(self, strategy: Summarize, span: Span, cut: Cut, writer: SummaryWriter) -> str:
         previous, unread = self._unread(cut)
         # A request that no model has answered led to nothing in the span, and a node may yet redact it.
         reply = max((i for i, item in enumerate(self._items) if is_reply(item)), default=0)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.messages import BaseMessage
-from langchain_core.runnables import Runnable
 
 from ..adapter.calls import ModelCall
 from ..plan.content import mark_of, text_of
@@ -26,16 +25,19 @@ _FREE_CHOICES = (None, "auto", "none", {"type": "auto"})
 
 @dataclass(frozen=True)
 class SharedRequest:
-    model: Runnable[Any, Any]
-    """The agent's own, with the request's tools and options."""
+    options: dict[str, Any]
+    """Such as the tools, which are part of what the provider has cached."""
     messages: list[BaseMessage]
     shown: list[Item]
     """The messages of the short list that it holds."""
 
     @classmethod
-    def of(cls, call: ModelCall, short: Sequence[Item]) -> "SharedRequest | None":
-        """None unless the provider may still have the request, and it left the model free to answer in text."""
-        if not call.model or call.options is None or time.monotonic() - call.began > _CACHE_SECONDS:
+    def of(cls, call: ModelCall, given: Sequence[Item], short: Sequence[Item]) -> "SharedRequest | None":
+        """None unless the provider may still have the request, and it left the model free to answer in text.
+
+        `given` is the list from which the request was made, and `short` that list as it is now.
+        """
+        if call.options is None or time.monotonic() - call.began > _CACHE_SECONDS:
             return None
         options = {key: value for key, value in call.options.items() if value is not None}
         if options.get("tool_choice") not in _FREE_CHOICES or any(map(_BINDS_THE_ANSWER.search, options)):
@@ -44,10 +46,11 @@ class SharedRequest:
         if call.reply and not calls_of(call.reply) and mark_of(call.reply) in listed:
             messages.append(call.reply)  # so that roles alternate
         # A message that is no longer in the list may have been redacted since.
-        sent = {mark_of(message) for message in messages if role_of(message) != "system" and not name_of(message)}
-        if not sent <= listed:
+        spoken = [message for message in messages if role_of(message) != "system"]
+        if not {mark_of(item) for item in (*given, *spoken) if not name_of(item)} <= listed:
             return None
-        return cls(call.model.bind(**options), messages, [item for item in short if mark_of(item) in sent])
+        sent = {*map(mark_of, messages)}
+        return cls(options, messages, [item for item in short if mark_of(item) in sent and not name_of(item)])
 
     def holds(self, summary: str, messages: Sequence[BaseMessage]) -> bool:
         """Whether the request has all that the summarizer must read: the previous summary, and these originals."""

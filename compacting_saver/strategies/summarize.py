@@ -5,10 +5,8 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 from langchain_core.messages import BaseMessage, HumanMessage
-from langchain_core.runnables import Runnable
 
 from ..plan.content import full_text_of, speaker_of, text_of, unsaid
 from ..plan.goal import USUAL_SUMMARY
@@ -18,8 +16,8 @@ from ..plan.tokens import clip
 from .answers import NoSummary, check_not_echo
 from .digest import essentials
 from .lines import BESIDE, HEADING, split_summary
-from .sharing import SharedRequest
 from .simple import Span
+from .writer import SummaryWriter
 
 DEFAULT_PREFIX = "Here is a summary of the conversation to date:"
 DEFAULT_PROMPT = """\
@@ -52,30 +50,17 @@ _TOKENS_BESIDE = 800
 _SMALLEST_REQUEST = 200
 
 
-class Writer(Protocol):
-    """The model or function behind `Summarize`."""
-
-    prefix: str
-    prompt: str | None
-    """None for a function, which gets the messages themselves."""
-    request_tokens: int
-    """The largest request to try. Lowered when one is refused."""
-
-    room: int | None
-    shared: SharedRequest | None
-    has_shared: bool
-
-    def __call__(self, messages: list[BaseMessage], /) -> str: ...
-
-    def ask(self, runnable: Runnable[Any, Any], messages: list[BaseMessage]) -> str: ...
-
-
 @dataclass(frozen=True)
 class Summarize:
     """Have the saver's `summarizer`, or else its `model`, write the summary."""
 
     def write(
-        self, writer: Writer, previous: str, messages: Sequence[BaseMessage], request: Sequence[BaseMessage], span: Span
+        self,
+        writer: SummaryWriter,
+        previous: str,
+        messages: Sequence[BaseMessage],
+        request: Sequence[BaseMessage],
+        span: Span,
     ) -> str:
         """`request` is what the user asked for, which stays in the list and is only read as context."""
         room, count = min(span.max_tokens, max(USUAL_SUMMARY, span.max_tokens // 2)), span.count  # writing is slow
@@ -95,13 +80,15 @@ class Summarize:
         return clip(summary, room - count(beside) - bool(lines), count) + beside
 
 
-def _from_shared_request(writer: Writer, previous: str, messages: Sequence[BaseMessage], room: int) -> str | None:
+def _from_shared_request(
+    writer: SummaryWriter, previous: str, messages: Sequence[BaseMessage], room: int
+) -> str | None:
     """The summary that the agent's last request gives when it is sent again. None if a request of our own is needed."""
     if not (writer.shared and writer.shared.holds(previous, messages)):
         return None
     instruction = HumanMessage(_AFTER_A_REQUEST.format(max_words=_most_words(room)))
     try:
-        answer = writer.ask(writer.shared.model, [*writer.shared.messages, instruction])
+        answer = writer([*writer.shared.messages, instruction], writer.shared.options)
         check_not_echo(answer, DEFAULT_PROMPT)
     except TimeoutError:
         raise  # one more request would double the wait
@@ -112,7 +99,7 @@ def _from_shared_request(writer: Writer, previous: str, messages: Sequence[BaseM
 
 
 def _read(
-    writer: Writer,
+    writer: SummaryWriter,
     so_far: str,
     messages: Sequence[BaseMessage],
     request: Sequence[BaseMessage],
@@ -194,7 +181,7 @@ def _take(unread: deque[_Entry], tokens: int, count: Callable[[str], int]) -> li
     return chunk
 
 
-def _request(writer: Writer, summary: str, asked: str, chunk: list[_Entry], room: int) -> list[BaseMessage]:
+def _request(writer: SummaryWriter, summary: str, asked: str, chunk: list[_Entry], room: int) -> list[BaseMessage]:
     if writer.prompt is None:
         earlier = [f"{writer.prefix}\n\n{summary}" if summary else "", asked and f"The request under way:\n\n{asked}"]
         return [

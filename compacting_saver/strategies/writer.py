@@ -97,6 +97,7 @@ class SummaryWriter:
         self.has_shared = False
         """The `shared` request gave the summary."""
         self.prompt, self.prefix, self.request_tokens = summarizer.prompt, summarizer.prefix, summarizer.request_tokens
+        """`prompt` is None for a function, which gets the messages themselves. `request_tokens` falls at a refusal."""
         self.usage: Counter[str] = Counter()
         self.room: int | None = None
         """The tokens that a summary may take. An answer that runs on to several times as many is stopped."""
@@ -112,11 +113,9 @@ class SummaryWriter:
             metadata=metadata | {"thread_id": thread_id, "lc_source": "summarization"},
         )
 
-    def __call__(self, messages: list[BaseMessage], /) -> str:
-        return self.ask(self._summarizer.runnable, messages)
-
-    def ask(self, runnable: Runnable[Any, Any], messages: list[BaseMessage]) -> str:
-        """Send `messages` to `runnable`, and return the summary in its answer."""
+    def __call__(self, messages: list[BaseMessage], options: dict[str, Any] | None = None) -> str:
+        """Send `messages`, with these options bound to the model, and return the summary in the answer."""
+        runnable = self._summarizer.runnable.bind(**options) if options else self._summarizer.runnable
         # The context carries the user's tracing, but also the run's config, and through it the graph's stream.
         context, listener = contextvars.copy_context(), _Listener()
         context.run(var_child_runnable_config.set, None)
