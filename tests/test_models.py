@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from deepagents import create_deep_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelRetryMiddleware
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, tools_condition
@@ -318,3 +318,11 @@ def test_nodes_that_are_refused_side_by_side_pay_for_one_compaction(memory, sibl
     say(memory, chat(saver), 20)
     assert say(memory, builder.compile(saver), [20]) == [20] * sibling_fails
     assert [c.tokens_after > 1000 for c in memory.call(saver, "compactions", CONFIG)] == [True]
+
+
+@pytest.mark.parametrize("trigger", [..., ("messages", 500)])
+def test_an_overflow_that_a_middleware_catches_is_met_only_once(memory, trigger):
+    catching = ModelRetryMiddleware(max_retries=0)
+    saver = CompactingSaver(memory.connect(), trigger=trigger)
+    say(memory, agent(saver, refusing(6000, TOO_LONG), middleware=[catching]), 40)
+    assert [message.text for message in memory.call(saver, "history", CONFIG)].count("Yes.") == 39

@@ -337,3 +337,28 @@ def test_a_sync_subgraph_in_an_async_node_pauses_and_another_process_resumes_it(
             graph = StateGraph(MessagesState).add_node(node).add_edge(START, "node").compile(saver)
             store.call(graph, "invoke", given, CONFIG)
     assert ids(store.call(saver, "history", CONFIG)) == ids(m for n in range(8) for m in (user(n), answer([user(n)])))
+
+
+def test_a_node_in_a_subgraph_opts_out(memory):
+    def judge(state):
+        return Command(graph=Command.PARENT, goto=[] if len(state["messages"]) > 30 else "say")
+
+    sub = StateGraph(MessagesState).add_node(judge, metadata={"compaction": False}).add_edge(START, "judge").compile()
+    builder = StateGraph(MessagesState).add_node("say", lambda s: {"messages": [AIMessage("a")]}).add_node("sub", sub)
+    graph = builder.add_edge(START, "say").add_edge("say", "sub").compile(CompactingSaver(memory.connect(), **SMALL))
+    assert (
+        len(memory.call(graph, "invoke", {"messages": [user(0)]}, CONFIG | {"recursion_limit": 100})["messages"]) == 31
+    )
+
+
+def test_no_old_report_is_taken_for_the_request_of_a_user_who_has_a_name(memory):
+    def work(state):
+        seen.append(state["messages"])
+        report = HumanMessage(f"report {len(seen)}", name=["researcher", "coder"][len(seen) % 2])
+        return Command(update={"messages": [report]}, goto="work" if len(seen) % 20 else END)
+
+    saver, seen = CompactingSaver(memory.connect(), trigger=("messages", 10)), []
+    graph = StateGraph(MessagesState).add_node(work).add_edge(START, "work").compile(saver)
+    for n in range(3):
+        memory.call(graph, "invoke", {"messages": [HumanMessage(f"task {n}", name="ann")]}, LONG)
+        assert next(m.text for m in seen[-1] if not is_ours(m)) == f"task {n}"

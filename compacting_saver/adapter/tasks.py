@@ -32,8 +32,9 @@ class Hooks(NamedTuple):
 
 
 def opts_out(spec: Any) -> bool:
-    """Whether a node was added with `metadata={"compaction": False}`."""
-    return (getattr(spec, "metadata", None) or {}).get("compaction") is False
+    """Whether a node was added with `metadata={"compaction": False}`, or has a subgraph with such a node."""
+    inner = (each for graph in getattr(spec, "subgraphs", ()) for each in getattr(graph, "nodes", {}).values())
+    return (getattr(spec, "metadata", None) or {}).get("compaction") is False or any(map(opts_out, inner))
 
 
 def handed_to_parent(error: Exception | None) -> Any:

@@ -64,22 +64,22 @@ def request_in(items: Sequence[Item], running: bool, asked: Collection[Hashable]
     """The request being worked on: the user's newest messages that came together, and the newest human message.
 
     Not every human message is the user's. A harness marks its own with `lc_source`, and workers report under their
-    names. The user is whoever has no name, or else spoke first. Once the request has its answer, there is none.
-
-    A node may also write in the user's place, as a critic does. So what the run was `asked` is part of it too.
+    names. The user is whoever `asked` the run; failing that, whoever has no name, or spoke first. What the run was
+    asked stays part of the request, since a node may write in the user's place. Once it has its answer, there is none.
     """
     if not running and items and role_of(items[-1]) == "assistant" and not calls_of(items[-1]):
         return []
     human = [group.start for group in groups_of(items) if role_of(items[group.start]) == "user"]
     names = {i: field(items[i], "name") or "" for i in human if not is_from_harness(items[i])}
-    user = "" if "" in names.values() else next(iter(names.values()), "")
+    first = {key: i for i in human if (key := identity_of(items[i])) in asked} if asked else {}
+    speakers = [names[i] for i in first.values() if i in names] or [*names.values()]
+    user = "" if "" in speakers else next(iter(speakers), "")
     request: list[int] = []
     for i in reversed(range(len(items))):
         if names.get(i) == user:
             request.append(i)
         elif request and role_of(items[i]) != "system" and not is_from_harness(items[i]):
             break
-    first = {key: i for i in human if (key := identity_of(items[i])) in asked} if asked else {}
     return sorted({*request, *human[-1:], *first.values()})
 
 
@@ -125,10 +125,17 @@ class Input:
     def asked(self) -> frozenset[Hashable]:
         """The identities of the request that the run began with. If it resumes, only one that stays first is known."""
         items = self._after or []
-        request = request_in(items, running=True) if self._before is not None else []
-        lead = leading_systems(items)
-        stays_first = self._before is None and place_of_summary(items) > lead
-        return frozenset(identity_of(items[i]) for i in ([lead] if stays_first else request))
+        if self._before is None:
+            lead = leading_systems(items)
+            return frozenset([identity_of(items[lead])] if place_of_summary(items) > lead else [])
+        given = items[self._start_of_input(items) :]
+        return frozenset(identity_of(given[i]) for i in request_in(given, running=True))
+
+    def _start_of_input(self, items: list[Item]) -> int:
+        known, start = {*map(identity_of, self._before or ())}, min(len(self._after or ()), len(items))
+        while start and identity_of(items[start - 1]) not in known:
+            start -= 1
+        return start
 
     def unanswered(self, items: list[Item], may_cut_results: bool) -> int:
         """How many of the last messages are the input that has no reply yet, or the results that have none."""
@@ -136,10 +143,7 @@ class Input:
         results = 0 if may_cut_results else max(1, len(items) - 1 - reply)
         if self._before is None or self._after is None or reply >= len(self._after):
             return results
-        known, start = {*map(identity_of, self._before)}, min(len(self._after), len(items))
-        while start and identity_of(items[start - 1]) not in known:
-            start -= 1
-        return max(results, len(items) - start)
+        return max(results, len(items) - self._start_of_input(items))
 
 
 def is_waiting(items: Sequence[Item]) -> bool:

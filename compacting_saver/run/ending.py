@@ -121,7 +121,7 @@ class Ending:
 
     def _wanted(self) -> CompactionRequest:
         if self._is_finished:
-            return CompactionRequest()
+            return CompactionRequest(asked=self.input.asked)
         overflow, asked = self._refused and self._refused.overflow, self.input.asked
         if overflow and overflow.is_certain:
             return CompactionRequest("overflow", overflow=overflow, asked=asked)

@@ -130,9 +130,12 @@ class Calls:
         self.given: list[Item] = []
         """The list that this saver gave the task."""
         self._failed: list[ModelCall] = []
+        self.last_failed: ModelCall | None = None
+        """The last call, if it failed. The node may have caught its error."""
 
     def note(self, call: ModelCall, counter: TokenCounter) -> bool:
         """Learn from a call that has ended. Returns whether its request held the list."""
+        self.last_failed = call if call.error else None
         if call.error:
             self._failed.append(call)
         if not (self.given and share_sent(self.given, call.messages) >= _MOST_OF_THE_LIST):
@@ -172,9 +175,10 @@ class Calls:
         causes = causes_of(error)
         return next((call for call in reversed(self._failed) if call.error in causes), None)
 
-    def overflow(self, call: ModelCall, error: BaseException, tokens: int) -> Overflow | None:
+    def overflow(self, call: ModelCall, tokens: int) -> Overflow | None:
         """What it means that a call was refused while the list had these `tokens`. None if the list is not why."""
-        refusal = refusal_by_words(error) if share_sent(self.given, call.messages) >= _SOME_OF_THE_LIST else None
+        had_list = share_sent(self.given, call.messages) >= _SOME_OF_THE_LIST
+        refusal = refusal_by_words(call.error) if call.error and had_list else None
         if refusal is None:
             return None
         # Without media, a request that has too many bytes has too many tokens too.

@@ -17,9 +17,9 @@ store: both get the short list. `Run.view` holds the two lists, and the fold tha
    it is compacted once more, into a record on the last checkpoint (`between.py`).
 
 A node that changes its short list in place has the change repeated on the channel's. Beyond that, there is one case in
-which we change the channel. A run loads the short list, so the channel may hold a summary. If
-something then writes the id of a message that this summary stands for, the channel is given the originals, so that the
-graph's own reducer can edit or remove the message. The list is folded again at the next step.
+which we change the channel. A run loads the short list, so the channel may hold a summary. If something then writes the
+id of a message that this summary stands for, the channel is given the originals, so that the graph's own reducer can
+edit or remove the message. The list is folded again at the next step.
 
 Sync and async
 

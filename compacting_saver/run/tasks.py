@@ -213,15 +213,19 @@ class Task:
                 scope.reporter.warn_once(f"sent {self.node.name}", _TOO_LONG, scope.thread.id, self.node.name, cure)
 
     def _overflow_in(self, error: Exception) -> Overflow | None:
-        if not self._calls.given:
-            return None
-        tokens = size_of_request(self.view, self._calls.given)  # a task beside this one may have changed the view since
         if call := self._calls.failed_with(error):
-            overflow = self._calls.overflow(call, error, tokens)
-            if overflow and overflow.window:
-                self.scope.engine.shared.models.refused(call, overflow.window)
-            return overflow
-        return self.overflow if self._has_failed_subgraph else overflow_in(error, tokens)
+            return self._learn_from(call)
+        if self._has_failed_subgraph:
+            return self.overflow
+        return overflow_in(error, size_of_request(self.view, self._calls.given)) if self._calls.given else None
+
+    def _learn_from(self, failed: ModelCall) -> Overflow | None:
+        """Note the window that a failed call has shown, if any."""
+        # The list that this task had is measured, since one beside it may have shortened the view meanwhile.
+        overflow = self._calls.overflow(failed, size_of_request(self.view, self._calls.given))
+        if overflow and overflow.window:
+            self.scope.engine.shared.models.refused(failed, overflow.window)
+        return overflow
 
     def _after_error(self, error: Exception) -> None:
         """Run the node again with a shorter list, if the model may have refused this one for its size."""
@@ -250,7 +254,7 @@ class Task:
 
     def _has_work_left(self, error: Exception | None) -> bool:
         """This only reads."""
-        if self.trial or (error and not isinstance(error, GraphBubbleUp)):
+        if self.trial or self._calls.last_failed or (error and not isinstance(error, GraphBubbleUp)):
             return True
         with self.scope.harmless():
             view = self._run.view
@@ -259,10 +263,12 @@ class Task:
 
     def _do_what_is_left(self, error: Exception | None) -> None:
         with self.scope.harmless():
+            if failed := self._calls.last_failed:  # even if the node caught the error, or every turn would meet it
+                self._learn_from(failed)
             if error and not isinstance(error, GraphBubbleUp):
                 self._after_error(error)
                 return
-            if self.trial and not isinstance(error, GraphInterrupt):  # a node that paused may not have tried it
+            if self.trial and not (failed or isinstance(error, GraphInterrupt)):  # or it has not been seen to work
                 self._run.keep_trial(self.trial)
             self._run.unfold_for(self._all_written(error))
 

@@ -51,7 +51,11 @@ FIRST_PERSON = _any(r"\b(I|my|me|we|our|yo|mi|je|mon|ich|mein\w*|я|мой|мо�
 
 SECOND_PERSON = _any(r"\byour?\b|[你您]")
 
-TROUBLE = _any(r"error|exception\b|\bfail|fatal|denied|rejected|not found|no such|exit \w+ [1-9]|Executed instead")
+TROUBLE = _any(
+    r"error|exception\b|\bfail|fatal|denied|rejected|declined|refused|not found|no such|exit \w+ [1-9]",
+    "Executed instead",
+    r"\b(ok|success)\W{1,4}false",
+)
 
 ASKS_A_PERSON = _any(r"^called (\w+_)?(ask|human|clarif|confirm|approv)", r"\bquestions?=", r"\) (user|human) re\w+ed")
 """Of a call and its result, such as `ask_user` or one that a reviewer turned down."""
