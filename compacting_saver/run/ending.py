@@ -62,7 +62,8 @@ class Ending:
             # A subgraph that goes on from a copy of its parent's list takes the parent's summary at its next call.
             if view.items and not (self._is_finished and caller and view.extends(caller.view.short)):
                 compact_after_stop(view, self._wanted(), self.is_unsaved, self._stopped())
-            prune_as_it_goes(view, self.first_summary and self.first_summary.name, self.loop.steps)
+            steps = range(self.loop.steps.start - 1, self.loop.step)  # from that of the checkpoint that it loaded
+            prune_as_it_goes(view, self.first_summary and self.first_summary.name, steps)
 
     @property
     def _is_finished(self) -> bool:

@@ -52,8 +52,7 @@ def known_shortening(view: View, goal: Goal) -> Shortening | None:
     shortening = _carried_out(
         view, goal, sections, archive, Plan(cut=cut, text=last.summary.text), last.name, last.shown
     )
-    if last.ready:  # which may never have been announced
-        shortening.to_save.report, last.ready.to_save.report = last.ready.to_save.report, None
+    shortening.to_save.report = last.ready.to_save.report if last.ready else None  # if it was never announced
     return shortening
 
 
@@ -93,7 +92,8 @@ class Planning:
 
     def run(self) -> Shortening | None:
         """Plan in full, and leave the result with the job, for whichever view it fits by then."""
-        return self._plan(with_summarizer=True)
+        # The job's last plan may have come in since the caller looked.
+        return known_shortening(self.view, self.goal) or self._plan(with_summarizer=True)
 
     def _plan(self, with_summarizer: bool) -> Shortening | None:
         view, scope, goal, started = self.view, self.view.scope, self.goal, time.monotonic()

@@ -187,7 +187,7 @@ def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool, is_trial
         return replace(planning, goal=replace(goal, reason="outrun") if is_outrun else goal).draft()
 
     with job.planning(view.scope.store.loop):
-        return known_shortening(view, goal) or planning.run()
+        return planning.run()
 
 
 def applied(view: View, shortening: Shortening, running: bool) -> View:
