@@ -45,7 +45,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_thread_opens_whole_and_goes_on(open_store, version):
     store = open_store("sqlite-sync")
     with contextlib.closing(sqlite3.connect(store.location)) as connection:
