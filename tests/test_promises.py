@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from itertools import pairwise
 
-import pytest
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
@@ -348,7 +347,6 @@ class Pair:
             self.points.append((ours.config, theirs.config))
 
 
-@pytest.mark.warns("the summary failed (Boom)", "the summarizer keeps failing")
 def test_the_promises_hold_after_every_step(seed, open_store, warned):
     pair = Pair(seed, open_store)
     print(pair.store.kind, pair.store.is_async, pair.shape, pair.state.__name__, pair.durability, pair.settings)
@@ -359,5 +357,6 @@ def test_the_promises_hold_after_every_step(seed, open_store, warned):
             pair.check()
     finally:
         pair.store.call(pair.saver, "flush")
-    if not pair.is_joined:
-        assert all("could not join" in warning or "the summary failed" in warning for warning in warned())
+    expected = ["the summary failed (Boom)", "the summarizer keeps failing"]
+    expected += ["could not join"] * (not pair.is_joined) + ["cannot prune"] * (not pair.can_prune)
+    assert [warning for warning in warned() if not any(text in warning for text in expected)] == []
