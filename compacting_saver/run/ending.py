@@ -93,7 +93,8 @@ class Ending:
         if given and origin_of(given) == view.origin:
             theirs, in_state = summary_of(given, view.archive), view.summary_in_state
             if in_state and in_state.name != (theirs and theirs.name):  # it was resumed, or has `saver.node()`
-                folds.insert(0, unfolding(view.items, view.archive, like=given))
+                # The parent may have a later summary by now. A state without one takes only the originals back.
+                folds.insert(0, unfolding(view.items, view.archive, like=given if caller.view.summary_in_state else ()))
             known = known_in_archive(view.short, view.archive, settings.policy.prefix, like=given)
         caller.subgraph_ended(folds, known)
 
