@@ -55,7 +55,6 @@ def plot_headline(waits, stored, path):
         left.plot(seconds, **looks[name])
     for name, megabytes in stored.items():
         right.plot(range(0, 10 * len(megabytes), 10), megabytes, **looks[name])
-        right.annotate(f" {megabytes[-1]:.1f} MB", (10 * len(megabytes) - 10, megabytes[-1]), va="center")
     left.set(title="The wait before each model call of one long run", xlabel="model call", ylabel="seconds")
     right.set(title="What one thread has stored", xlabel="turn", ylabel="MB")
     right.legend(frameon=False)

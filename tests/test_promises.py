@@ -32,10 +32,15 @@ from .support import (
 )
 
 STEPS = 30
+RARE_SEEDS = {
+    98: "a paused subgraph goes on under an older summary than its parent's",
+    135: "the same, after a restart",
+    118: "a node hands back cleared results to a delta channel",
+}
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+    metafunc.parametrize("seed", sorted({*range(metafunc.config.getoption("seeds")), *RARE_SEEDS}))
 
 
 class Boom(Exception):

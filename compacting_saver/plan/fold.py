@@ -27,8 +27,10 @@ class Fold:
         return sorted(set(range(len(self.before))).difference(self.sources))
 
     @cached_property
-    def evicted_ids(self) -> set[str | None]:
-        return {id_of(self.before[i]) for i in self.evicted} - {None}
+    def changed_ids(self) -> set[str | None]:
+        """Of the messages that it evicts or shortens."""
+        kept = {i for item, i in zip(self.after, self.sources, strict=True) if i is not None and item is self.before[i]}
+        return {id_of(item) for i, item in enumerate(self.before) if i not in kept} - {None}
 
     @property
     def is_worth_taking(self) -> bool:

@@ -257,8 +257,8 @@ class Run:
     # While the tasks run.
 
     def written_by_task(self, written: list[Item]) -> None:
-        """A write of an evicted message cannot be replayed on a delta channel's short list, so store the list anew."""
-        if is_delta(self._loop.channels[self.channel]) and not self.view.fold.evicted_ids.isdisjoint(ids_of(written)):
+        """On a delta channel's short list, a replay of this write could undo the fold. If so, store the list anew."""
+        if is_delta(self._loop.channels[self.channel]) and not self.view.fold.changed_ids.isdisjoint(ids_of(written)):
             self._loop.snapshot(self.channel)
 
     def unfold_for(self, written: list[Item]) -> None:
