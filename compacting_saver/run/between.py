@@ -14,7 +14,7 @@ from ..plan.messages import are_same
 from ..reports import Compaction
 from .engine import Scope
 from .saves import short_sends
-from .shorten import ATTEMPTS, CompactionRequest, Gauge, is_due, save, shortened
+from .shorten import ATTEMPTS, CompactionRequest, Gauge, is_due, save, shortened, with_early_summary
 from .threads import Loaded
 from .view import View
 
@@ -30,6 +30,8 @@ class Stopped(NamedTuple):
     loaded: Loaded = Loaded()
     known: Sequence[KnownFold] = ()
     """Those that the run's view had not used yet, such as a subgraph's."""
+    has_early_summary: bool = False
+    """The run may have begun one below the trigger, and has not used it."""
 
 
 class Compacted(NamedTuple):
@@ -54,13 +56,13 @@ def compact_after_stop(view: View, wanted: CompactionRequest, is_unsaved: bool, 
     scope, gauge = view.scope, Gauge.of(view)
     needs_more = is_due(view, gauge)
     if not scope.settings.background:
-        if needs_more or is_unsaved or wanted.overflow:
+        if needs_more or is_unsaved or wanted.overflow or stopped.has_early_summary:
             compact_head(scope, wanted, stopped)
         return
     if is_unsaved or wanted.overflow or (gauge.is_at_bound and can_take_effect(view.short)):
         done = compact_head(scope, wanted, stopped, may_go_on=True)
         needs_more = done is not None and is_due(done.view, Gauge.of(done.view))
-    if needs_more or view.job.is_planning:
+    if needs_more or view.job.is_planning or stopped.has_early_summary:
         later = wanted._replace(reason="trigger", overflow=None), stopped._replace(view=None)
         scope.in_background(view.job, partial(compact_head, scope, *later), may_queue=True)
 
@@ -83,6 +85,8 @@ def compact_head(
             sends = sends_of(head.saved.checkpoint) if is_where_it_stopped else None
             view = view_of(scope, head, stopped.loaded).with_known_folds(stopped.known)
         running = bool(scope.namespace) or not head.has_ended  # a subgraph's parent is still at work
+        if stopped.has_early_summary and not may_go_on:
+            view = with_early_summary(view, wanted._replace(running=running))
         view = shortened(view, wanted._replace(running=running), may_go_on)
         if (reports := commit(head, view, checkpoint_id, sends)) is not None:
             if not (may_go_on or running):

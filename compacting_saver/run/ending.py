@@ -42,13 +42,14 @@ class Ending:
     input: Input
     is_unsaved: bool
     """The view has changed since the list was last saved."""
+    has_early_summary: bool
 
     @property
     def has_work(self) -> bool:
         """False after most turns, which leave a list under the trigger that is stored as it is."""
         settings = self.view.scope.settings
         is_usual = self._is_finished and not (self.error or self.caller) and settings.time_travel
-        has_more_to_store = self.is_unsaved or settings.full_state or self._is_delta
+        has_more_to_store = self.is_unsaved or self.has_early_summary or settings.full_state or self._is_delta
         return not is_usual or has_more_to_store or self.gauge is None or is_due(self.view, self.gauge)
 
     def wrap_up(self) -> None:
@@ -134,4 +135,4 @@ class Ending:
         # A run that saved nothing may have an update in its channel that is still only a pending write.
         own = None if self.loaded and saves.last_id == self.loaded.saved.checkpoint["id"] else self.view
         loaded = Loaded(summary and summary.item, self._outline())
-        return Stopped(saves.last_id, own, saves.last_sends, loaded, self.view.known)
+        return Stopped(saves.last_id, own, saves.last_sends, loaded, self.view.known, self.has_early_summary)

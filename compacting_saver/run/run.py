@@ -354,6 +354,7 @@ class Run:
                 error=error,
                 input=self._input,
                 is_unsaved=has_new_fold or self._rewritten_at == loop.checkpoint_id,
+                has_early_summary=self._pace is not None and view.job.has_plan_to_use,
             )
             return ending if ending.has_work else None
         return None

@@ -164,6 +164,16 @@ def shortened(view: View, wanted: CompactionRequest, may_go_on: bool, threshold:
     return view
 
 
+def with_early_summary(view: View, wanted: CompactionRequest) -> View:
+    """The view with the summary that its run began below the trigger, which would otherwise go with the process."""
+    if view.job.needs(running_loop()) or not can_take_effect(view.short):
+        return view
+    with view.job.planning(view.scope.store.loop):
+        planning = planning_for(view, wanted, Gauge.of(view), threshold=0)
+        known = planning and known_shortening(view, planning.goal)
+    return applied(view, known, wanted.running) if known and known.fold.is_worth_taking else view
+
+
 def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool, is_trial: bool) -> Shortening | None:
     """Reuse a paid summary, begin one in the background, draft one, or wait for one."""
     view, goal = planning.view, planning.goal

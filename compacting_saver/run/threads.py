@@ -42,6 +42,11 @@ class Job:
     def is_planning(self) -> bool:
         return self._owner is not None
 
+    @property
+    def has_plan_to_use(self) -> bool:
+        """One is under way, or ready and not stored."""
+        return self.is_planning or any(each.ready and not each.ready.to_save.is_saved for each in self.known)
+
     def needs(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Whether the work in hand may be waiting for this event loop."""
         return self.is_planning and loop is not None and loop is self._loop
