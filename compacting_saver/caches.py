@@ -2,14 +2,11 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
-V = TypeVar("V")
 
-
-class ThreadCache(Generic[V]):
+class ThreadCache[V]:
     """Keeps the values that were used last, within `capacity`. It is safe on any OS thread."""
 
     def __init__(self, capacity: int, size_of: Callable[[V], int] | None = None) -> None:

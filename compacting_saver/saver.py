@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
     from langchain_core.tools import BaseTool
 
-T = TypeVar("T")
 # A checkpointer has a method called `list`, which hides the type.
 Messages = list[Item]
 Ids = list[str]
@@ -187,11 +186,11 @@ class CompactingSaver(Checkpointer):
     async def aflush(self) -> None:
         await self._engine.off_loop(self._engine.shared.jobs.drain, may_wait=True)
 
-    def recall_tool(self) -> "BaseTool":
+    def recall_tool(self) -> BaseTool:
         """A tool with which the agent searches its own thread, and reads cleared or cut messages back."""
         return make_recall_tool(self._engine)
 
-    def middleware(self) -> "AgentMiddleware[Any, Any]":
+    def middleware(self) -> AgentMiddleware[Any, Any]:
         """For `create_agent`: put the summary in the state itself, before each model call."""
         require("langchain.agents.middleware", "langchain", "middleware()")
         from .middleware import CompactionMiddleware
@@ -202,10 +201,10 @@ class CompactingSaver(Checkpointer):
         """For a hand-written graph: a node that puts the summary in the state. Put it before the model's node."""
         return compaction_node(self._engine)
 
-    def _do(self, config: RunnableConfig, operation: Callable[[Scope, str | None], T]) -> T:
+    def _do[T](self, config: RunnableConfig, operation: Callable[[Scope, str | None], T]) -> T:
         return operation(self._scope(config, is_async=False), config["configurable"].get("checkpoint_id"))
 
-    async def _ado(
+    async def _ado[T](
         self, config: RunnableConfig, operation: Callable[[Scope, str | None], T], may_wait: bool = False
     ) -> T:
         scope = self._scope(config, is_async=True)

@@ -140,7 +140,7 @@ def _template(prompt: Any) -> str:
     try:
         if "\0" in prompt.format(messages="\0", max_words=0):
             return str(prompt)
-    except (KeyError, IndexError, ValueError, AttributeError):
+    except KeyError, IndexError, ValueError, AttributeError:
         pass
     return re.sub(r"\{(?:messages|max_words)\}|[{}]", lambda m: m[0] * 2 if len(m[0]) == 1 else m[0], prompt)
 

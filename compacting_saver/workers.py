@@ -10,9 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _NAME = "compacting_saver"
 _EXIT_GRACE_SECONDS = 5.0
@@ -23,7 +21,7 @@ class Exiting(BaseException):
     """Abandons a job that is waiting for a summary while the process exits."""
 
 
-def resolve(future: Future[T], work: Callable[[], T]) -> None:
+def resolve[T](future: Future[T], work: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
@@ -37,7 +35,7 @@ class Workers:
         self._queue: deque[tuple[contextvars.Context, Future[Any], Callable[[], Any]]] = deque()
         self._changed = threading.Condition()
 
-    def submit(self, work: Callable[[], T]) -> Future[T]:
+    def submit[T](self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._changed:
             self._queue.append((contextvars.copy_context(), future, work))

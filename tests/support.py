@@ -12,6 +12,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
+from langgraph.channels import DeltaChannel
+from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from pydantic import Field
@@ -95,21 +97,15 @@ class AppendState(TypedDict):
     messages: Annotated[list, operator.add]
 
 
-try:
-    from langgraph.channels import DeltaChannel
-    from langgraph.channels.transcript import TranscriptChannel
-except ImportError:  # an older LangGraph, on which the core tests run too
-    DeltaState = TranscriptState = None
-else:
-
-    class DeltaState(TypedDict):
-        messages: Annotated[list, DeltaChannel(merge_by_id, snapshot_frequency=50)]
-
-    class TranscriptState(TypedDict):
-        messages: Annotated[list, TranscriptChannel(list)]
+class DeltaState(TypedDict):
+    messages: Annotated[list, DeltaChannel(merge_by_id, snapshot_frequency=50)]
 
 
-BY_ID = [MessagesState, *filter(None, [DeltaState])]
+class TranscriptState(TypedDict):
+    messages: Annotated[list, TranscriptChannel(list)]
+
+
+BY_ID = [MessagesState, DeltaState]
 
 
 class Unjoined(CompactingSaver):

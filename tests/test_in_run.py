@@ -3,7 +3,6 @@
 import threading
 from typing import TypedDict
 
-import langgraph.types
 import pytest
 from langchain.agents.middleware import PIIMiddleware
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage, convert_to_openai_messages
@@ -379,7 +378,6 @@ def test_a_caller_that_replaces_the_list_on_every_turn(memory, cured, warned):
     assert warned() == []
 
 
-@pytest.mark.skipif(not hasattr(langgraph.types, "Overwrite"), reason="this release cannot overwrite a channel")
 @pytest.mark.parametrize("state", [AppendState, *BY_ID, *filter(None, [TranscriptState])])
 def test_with_the_node_invoke_returns_the_summary_and_the_stream_announces_it(memory, state):
     inner = memory.connect()

@@ -124,7 +124,6 @@ class Pair:
         states = [DeltaState, TranscriptState if "memory" in name else None] if self.is_joined else []
         self.state = rng.choice([MessagesState, MessagesState, *filter(None, states)])
         self.durability = rng.choice(["sync", "async", "exit"])
-        self.can_prune = "postgres" not in name or hasattr(self.store.connect(), "prune")
         self.settings = {
             "trigger": rng.choice([("messages", 12), ("messages", 16), ("tokens", 400)]),
             "keep": rng.choice([None, ("messages", 1), ("messages", 4), ("tokens", 60)]),
@@ -133,7 +132,7 @@ class Pair:
             "pin": rng.choice([None, lambda message: message.id == "h2"]),
             "full_state": self.is_joined and rng.random() < 0.2,
             "auto_recall": rng.random() < 0.15,
-            "time_travel": not (self.can_prune and rng.random() < 0.3),
+            "time_travel": rng.random() >= 0.3,
         }
         self.failing, self.read, self.points = set(), Counter(), []
         self.requests, self.bare_requests = [], []
@@ -282,9 +281,8 @@ class Pair:
             self.both("update_state", None, as_node="__copy__")
 
     def prune(self):
-        if self.can_prune:
-            self.store.call(self.saver, "prune", ["t"])
-            self.points.clear()
+        self.store.call(self.saver, "prune", ["t"])
+        self.points.clear()
 
     def compact(self):
         self.store.call(self.saver, "compact", CONFIG)
@@ -363,5 +361,5 @@ def test_the_promises_hold_after_every_step(seed, open_store, warned):
     finally:
         pair.store.call(pair.saver, "flush")
     expected = ["the summary failed (Boom)", "the summarizer keeps failing"]
-    expected += ["could not join"] * (not pair.is_joined) + ["cannot prune"] * (not pair.can_prune)
+    expected += ["could not join"] * (not pair.is_joined)
     assert [warning for warning in warned() if not any(text in warning for text in expected)] == []

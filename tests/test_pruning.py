@@ -40,8 +40,7 @@ from .support import (
 )
 
 CARD = "FACT4111111111111111"
-STATES = [MessagesState, *filter(None, [DeltaState])]
-needs_delta = pytest.mark.skipif(not DeltaState, reason="this LangGraph has no delta or transcript channels")
+STATES = [MessagesState, DeltaState]
 
 
 @pytest.fixture(params=["memory-sync", "memory-async", "sqlite-sync", "sqlite-async"])
@@ -84,7 +83,6 @@ def test_a_write_that_comes_before_its_checkpoint_stays_and_one_that_comes_late_
     assert (store.holds("too early"), store.holds("too late")) == (True, False)
 
 
-@needs_delta
 def test_a_delta_channel_keeps_its_ancestors_back_to_its_snapshot(store, durability):
     saver = store.connect()
     graph, left = chat(saver, state=DeltaState), []
@@ -95,7 +93,6 @@ def test_a_delta_channel_keeps_its_ancestors_back_to_its_snapshot(store, durabil
     assert left[24] == left[49] == 1 < left[23]
 
 
-@needs_delta
 @pytest.mark.parametrize("update", [(None, END), (None, "__copy__"), ({}, "model")], ids=str)
 def test_a_snapshot_outlives_an_update_that_follows_it(store, update):
     saver = store.connect()
@@ -108,7 +105,6 @@ def test_a_snapshot_outlives_an_update_that_follows_it(store, update):
     assert loaded(store, graph) == transcript(25)
 
 
-@needs_delta
 def test_ancestors_that_stay_for_a_delta_channel_hold_no_other(store):
     from langgraph.channels import DeltaChannel
 
@@ -127,7 +123,6 @@ def test_ancestors_that_stay_for_a_delta_channel_hold_no_other(store):
     assert history[0].values == {"messages": transcript(3), "notes": [user(n) for n in range(4)]}
 
 
-@needs_delta
 def test_a_transcript_loses_only_the_entries_that_were_removed(memory):
     saver = memory.connect()
     graph = chat(saver, state=TranscriptState)
@@ -205,7 +200,6 @@ def test_after_erase_and_prune_no_byte_is_left(store, settings, restore):
     assert store.call(CompactingSaver(store.connect()), "history", CONFIG) == transcript(13)
 
 
-@needs_delta
 def test_a_compacted_delta_thread_stays_whole(store):
     saver = CompactingSaver(store.connect(), summarizer(), **SMALL)
     graph = chat(saver, state=DeltaState)
@@ -236,7 +230,6 @@ def test_a_swollen_file_shrinks(open_store, name):
     assert file_size(store) < swollen / 20
 
 
-@needs_delta
 def test_an_encrypted_store_stays_encrypted(store):
     saver = store.connect(EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16))
     graph = chat(saver, state=DeltaState)

@@ -3,14 +3,14 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
-from langchain_core.messages import BaseMessage, RemoveMessage
-from langgraph.channels import BaseChannel, LastValue
+from langchain_core.messages import BaseMessage
+from langgraph.channels import BaseChannel, DeltaChannel, LastValue
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
-from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
-from langgraph.types import Send
+from langgraph.graph.message import add_messages
+from langgraph.types import Overwrite, Send
 from pydantic import BaseModel
 
 from ..plan.messages import Item, ids_of, is_message, is_message_list
@@ -32,14 +32,14 @@ from .names import (
 from .serializers import decoded
 from .store import Store
 
-Channel: TypeAlias = BaseChannel[Any, Any, Any]
+type Channel = BaseChannel[Any, Any, Any]
 
 SNAPSHOT_NOW = [10**9, 10**9]
 """Counters at which LangGraph stores a delta channel's value at its next step."""
 
 
 def is_delta(channel: Channel | None) -> bool:
-    return is_a(channel, "DeltaChannel")
+    return isinstance(channel, DeltaChannel)
 
 
 def list_channel(channels: Mapping[str, Channel], name: str) -> str | None:
@@ -65,12 +65,8 @@ def merges_by_id(channel: Channel | None, item: Item) -> bool:
 
 
 def overwriting(channel: Channel, items: list[Item]) -> Any:
-    """The write that replaces a channel's list. None if this release has none for the channel's reducer."""
-    if isinstance(channel, LastValue):
-        return items
-    if overwrite := find("Overwrite"):  # it goes around any reducer, and keeps the list out of the `messages` stream
-        return overwrite(items)
-    return [RemoveMessage(REMOVE_ALL_MESSAGES), *items] if merges_by_id(channel, items[0]) else None
+    """The write that replaces a channel's list, whatever its reducer, and stays out of the `messages` stream."""
+    return items if isinstance(channel, LastValue) else Overwrite(items)
 
 
 def map_lists(value: Any, name: str | None, change: Callable[[list[Any]], list[Any]], depth: int = 3) -> Any:
@@ -90,7 +86,7 @@ def map_lists(value: Any, name: str | None, change: Callable[[list[Any]], list[A
 def _fields_to_search(value: Any, name: str | None) -> Mapping[str, Any]:
     if isinstance(value, Send):
         return {"arg": value.arg}
-    if is_a(value, "Overwrite"):
+    if isinstance(value, Overwrite):
         return {"value": value.value}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
@@ -126,9 +122,9 @@ def written_to(name: str, update: Any) -> list[Item]:
     pairs = update if isinstance(update, list | tuple) else ()
     if all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs) and any(pair[0] == name for pair in pairs):
         update = dict(pairs)
-    if not (isinstance(update, list) or is_message(update) or is_a(update, "Overwrite")):
+    if not (isinstance(update, list | Overwrite) or is_message(update)):
         update = _list_in(update, name)
-    update = update.value if is_a(update, "Overwrite") else update
+    update = update.value if isinstance(update, Overwrite) else update
     return update if isinstance(update, list) else [update] if isinstance(update, BaseMessage | dict) else []
 
 
@@ -156,7 +152,7 @@ def find_slot(checkpoint: Checkpoint, name: str) -> Slot | None:
         if is_a(value, "_TranscriptRef") or is_a(value, "_TranscriptWrite"):
             return Slot(channel, None)
         if channel == name and channel not in values:
-            return Slot(channel, None, True) if find("DeltaChannel") and find("_DeltaSnapshot") else None
+            return Slot(channel, None, True) if find("_DeltaSnapshot") else None
         items = _list_in(value, name) if channel == PREVIOUS else value
         if items == [] or is_message_list(items):
             return Slot(channel, items)
@@ -196,7 +192,7 @@ def read_list(store: Store, saved: CheckpointTuple, slot: Slot, channel: Channel
     history = store.delta_history(saved.config, slot.channel)
     seed = history.get("seed", [])
     seed = store.transcript(saved.config, seed) if is_a(seed, "_TranscriptRef") else seed
-    replayed: Any = (channel or find("DeltaChannel")(_merged_by_id)).from_checkpoint(seed)
+    replayed: Any = (channel or DeltaChannel(_merged_by_id)).from_checkpoint(seed)
     if is_delta(replayed):
         replayed.replay_writes(history["writes"])
     else:
@@ -206,7 +202,7 @@ def read_list(store: Store, saved: CheckpointTuple, slot: Slot, channel: Channel
     return items if is_message_list(items) else []
 
 
-def _merged_by_id(items: Any, writes: list[Any]) -> Any:
+def _merged_by_id(items: Any, writes: Sequence[Any]) -> Any:
     for write in writes:
         items = add_messages(items, write or [])
     return items

@@ -34,7 +34,7 @@ class Caller(NamedTuple):
     """The graph's own, which knows its reducer."""
     incoming: Any = None
     """What it is about to write before any node runs."""
-    loop: "Loop | None" = None
+    loop: Loop | None = None
     goes_on: bool = False
     """It is a run or an update, and will save a checkpoint that follows from this one."""
 
@@ -217,7 +217,7 @@ class Loop:
         if event and event.is_available() and is_stale_event(event.get(), short):
             self.replace(DEEPAGENTS_EVENT, None)
 
-    def announce(self, event: object, source: "Loop") -> None:
+    def announce(self, event: object, source: Loop) -> None:
         stream = self._loop.stream
         if stream is not None and "custom" in stream.modes:
             stream((source._loop.checkpoint_ns, "custom", event))

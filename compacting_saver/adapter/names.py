@@ -1,14 +1,10 @@
-"""Every private name of LangGraph and LangChain that this library imports, looked up when first needed.
+"""The private names of LangGraph and LangChain that this library relies on. If one has gone, the caller steps aside."""
 
-A release that lacks one lacks the feature behind it too, or has moved it. Either way the caller steps aside.
-"""
-
-import functools
-import importlib
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
+from langgraph.checkpoint.serde import types
 
 # These are part of what savers store, so no release can change them.
 START, ROOT, PREVIOUS, TASKS = "__start__", "__root__", "__previous__", "__pregel_tasks"
@@ -24,22 +20,10 @@ DEEPAGENTS_EVENT = "_summarization_event"
 READ, READ_STATE, SEND, CHECKPOINTER = "__pregel_read", "__pregel_read_state", "__pregel_send", "__pregel_checkpointer"
 RESUMING, RUNTIME, CALL = "__pregel_resuming", "__pregel_runtime", "__pregel_call"
 
-_MODULES = {
-    "DeltaChannel": "langgraph.channels",
-    "Overwrite": "langgraph.types",
-    "_DeltaSnapshot": "langgraph.checkpoint.serde.types",
-    "_TranscriptRef": "langgraph.checkpoint.serde.types",
-    "_TranscriptWrite": "langgraph.checkpoint.serde.types",
-}
 
-
-@functools.cache
 def find(name: str) -> Any:
-    """The class of that name, or None."""
-    try:
-        return getattr(importlib.import_module(_MODULES[name]), name, None)
-    except ImportError:
-        return None
+    """The class of that name among the serializer's types, or None."""
+    return getattr(types, name, None)
 
 
 def is_a(value: object, name: str) -> bool:

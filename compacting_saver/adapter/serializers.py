@@ -2,9 +2,8 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import ormsgpack
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -14,7 +13,6 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from .names import find
 
-T = TypeVar("T")
 Hook = Callable[[int, bytes], Any]
 """Makes an object of one of msgpack's extension types, from its code and its bytes."""
 
@@ -39,7 +37,7 @@ def with_hook(serde: Any, hook: Callable[[Hook, int, bytes], Any]) -> Any:
     return changed_copy(serde, _unpack_ext_hook=functools.partial(hook, vars(serde)["_unpack_ext_hook"]))
 
 
-def changed_copy(original: T, **attributes: Any) -> T:
+def changed_copy[T](original: T, **attributes: Any) -> T:
     """For LangGraph's own classes, which keep everything in `__dict__`. Each load makes two, so not `copy.copy`."""
     clone = object.__new__(type(original))
     clone.__dict__ = original.__dict__ | attributes
@@ -71,13 +69,6 @@ def decoded(value: Any) -> Any:
     """A value of Python's own types, with any part that `verbatim` left as bytes made into its object."""
     serde = JsonPlusSerializer()
     return serde.loads_typed(serde.dumps_typed(value))
-
-
-def strict_serializer() -> JsonPlusSerializer:
-    """One that imports no class that a store names."""
-    if "allowed_msgpack_modules" not in inspect.signature(JsonPlusSerializer).parameters:
-        raise ImportError("the command line needs a newer langgraph-checkpoint; upgrade it where you run the command")
-    return JsonPlusSerializer(allowed_msgpack_modules=None)
 
 
 def keeping_unknown_types(serde: JsonPlusSerializer) -> JsonPlusSerializer:

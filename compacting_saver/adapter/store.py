@@ -10,7 +10,7 @@ import concurrent.futures
 import contextlib
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -25,8 +25,6 @@ from langgraph.checkpoint.memory import InMemorySaver
 from . import codec, pruning
 from .listing import rows_of
 from .serializers import verbatim
-
-T = TypeVar("T")
 
 
 class WouldBlock(BaseException):
@@ -52,7 +50,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def on_loop(
+def on_loop[T](
     loop: asyncio.AbstractEventLoop, call: Coroutine[Any, Any, T], check: Callable[[], None] | None = None
 ) -> T:
     """Run `call` on another thread's loop, and wait. `check` may raise to give up."""
@@ -152,7 +150,7 @@ class Store:
         """The async methods of InMemorySaver are its sync ones, so there is nothing to hand back."""
         return None if type(self.saver) is InMemorySaver else self.loop
 
-    def verbatim(self) -> "Store":
+    def verbatim(self) -> Store:
         return Store(verbatim(self.saver), self.loop, self.keys)
 
     def _call(self, saver: BaseCheckpointSaver[Any], method: str, *args: Any, **kwargs: Any) -> Any:

@@ -47,7 +47,7 @@ class Sections:
     """The indexes of the rest, without our notes."""
 
     @classmethod
-    def of(cls, items: list[Item], archive: Archive) -> "Sections":
+    def of(cls, items: list[Item], archive: Archive) -> Sections:
         lead, summary = leading_systems(items), summary_of(items, archive)
         ours = [i for i, item in enumerate(items) if (name := archive.name_of(item)) and name.note]
         places = sorted(set(range(lead, len(items))) - {*ours, summary and summary.at})

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ..plan.content import mark_of, text_of
 from ..plan.fold import Fold
@@ -23,7 +23,7 @@ from ..plan.standins import (
 )
 from .parts import Archive, ArchiveError, Part
 
-Entry: TypeAlias = tuple[int | None, Item]
+type Entry = tuple[int | None, Item]
 """A message, with its index if it is in the list, and None if it is archived."""
 
 

@@ -43,7 +43,7 @@ class Wording(NamedTuple):
     text: str = ""
 
     @classmethod
-    def of(cls, summary: Summary | None) -> "Wording":
+    def of(cls, summary: Summary | None) -> Wording:
         return cls(summary.name.key, without_name(text_of(summary.item))) if summary else cls()
 
 

@@ -26,7 +26,7 @@ class Link(NamedTuple):
     """Eight bytes of hash for each."""
 
     @classmethod
-    def of(cls, key: str, previous: str | None, messages: Sequence[Item]) -> "Link":
+    def of(cls, key: str, previous: str | None, messages: Sequence[Item]) -> Link:
         hashes = _hashes(messages)
         return cls(key, previous, struct.pack(f"<{len(hashes)}Q", *hashes))
 

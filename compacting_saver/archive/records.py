@@ -37,7 +37,7 @@ class Outline(NamedTuple):
     """`[index, message]` of each stand-in, and of each reply that is unbound."""
 
     @classmethod
-    def of(cls, fold: Fold) -> "Outline":
+    def of(cls, fold: Fold) -> Outline:
         pairs = enumerate(zip(fold.after, fold.sources, strict=True))
         changed = [[j, item] for j, (item, source) in pairs if source is None or item is not fold.before[source]]
         return cls([*map(mark_of, fold.before)], fold.sources, changed)
@@ -128,12 +128,12 @@ class Head:
     """False for a delta channel's list that was rebuilt without its reducer, and matches no run's checksum."""
 
     @classmethod
-    def read(cls, store: Store, config: RunnableConfig, name: str, channel: Channel | None) -> "Head | None":
+    def read(cls, store: Store, config: RunnableConfig, name: str, channel: Channel | None) -> Head | None:
         stored = store.get(config)
         return cls.of(store, served(stored, name), name, channel) if stored else None
 
     @classmethod
-    def of(cls, store: Store, found: Served, name: str, channel: Channel | None) -> "Head | None":
+    def of(cls, store: Store, found: Served, name: str, channel: Channel | None) -> Head | None:
         """None if the checkpoint has no message list."""
         slot = find_slot(found.saved.checkpoint, name)
         if slot is None:

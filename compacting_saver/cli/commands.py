@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 from langchain_core.messages import convert_to_openai_messages
 from langchain_core.runnables import RunnableConfig
@@ -19,9 +19,6 @@ from ..reports import as_dict
 from .interrupts import uninterrupted
 from .stores import KEY_VARIABLE, Database, opened
 from .terminal import UserError, indented, json_line, one_line, row
-
-T = TypeVar("T")
-
 
 _SIZES = ("messages before", "messages after", "tokens before", "tokens after")
 
@@ -65,7 +62,7 @@ class Sweep:
     def __init__(self, database: Database, named: list[str]) -> None:
         self._database, self._named, self.failures = database, [*dict.fromkeys(named)], 0
 
-    def each(self, visit: Callable[[str], T | None]) -> Iterator[tuple[str, T]]:
+    def each[T](self, visit: Callable[[str], T | None]) -> Iterator[tuple[str, T]]:
         total = len(self._named) or self._database.count_threads()
         for thread_id in tqdm(
             self._named or self._database.threads(), total=total, unit="thread", disable=None, leave=False

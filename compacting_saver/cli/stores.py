@@ -10,9 +10,10 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from ..adapter.serializers import keeping_unknown_types, strict_serializer
+from ..adapter.serializers import keeping_unknown_types
 from ..extras import require
 from .terminal import UserError
 
@@ -57,7 +58,7 @@ def opened(store: str, writable: bool) -> Iterator[Database]:
         )
     with opening as database:
         # The application's own classes are not here, and a store is no place to import code from.
-        serde = strict_serializer()
+        serde = JsonPlusSerializer(allowed_msgpack_modules=None)
         serde = keeping_unknown_types(serde) if writable else serde
         database.saver.serde = serde
         # A key that happens to be set must not encrypt what an application without one will read.

@@ -57,7 +57,7 @@ class Fold:
         fold = self.moved_to(items)
         return fold.after if fold else items
 
-    def moved_to(self, items: list[Item], exactly: bool = False) -> "Fold | None":
+    def moved_to(self, items: list[Item], exactly: bool = False) -> Fold | None:
         """The same fold of a list that was reloaded, edited or added to. None if what it evicts has changed.
 
         With `exactly`, also None if a message that it shortens has changed, or the first that it keeps is gone.
@@ -85,7 +85,7 @@ class Fold:
         entries += [(items[at], at) for at in range(known[-1] + 1 if known else 0, len(items))]
         return self._of_entries(items, entries, has_gaps=None in places)
 
-    def of_part(self, items: list[Item]) -> "Fold | None":
+    def of_part(self, items: list[Item]) -> Fold | None:
         """The same fold of a list that has only some of the messages, and perhaps others among them.
 
         None unless the list has both a message that the fold changes, and one that it leaves or that came later.
@@ -110,7 +110,7 @@ class Fold:
         entries += [(self.after[j], None) for j in stand_ins]
         return self._of_entries(items, entries, has_gaps=True) if has_change and has_kept else None
 
-    def _of_entries(self, items: list[Item], entries: list[tuple[Item, int | None]], has_gaps: bool) -> "Fold":
+    def _of_entries(self, items: list[Item], entries: list[tuple[Item, int | None]], has_gaps: bool) -> Fold:
         entries = [entry for j, entry in enumerate(entries) if not has_gaps or _belongs(entries, j, self.summary)]
         return Fold(list(items), [item for item, _ in entries], [at for _, at in entries])
 
@@ -125,7 +125,7 @@ class Fold:
         in_order = all(b == a + 1 for a, b in pairwise(known)) and all(role_of(m) == "system" for m in in_front)
         return places if in_order else None
 
-    def then(self, later: "Fold", items: list[Item]) -> "Fold":
+    def then(self, later: Fold, items: list[Item]) -> Fold:
         """One fold of `items` for two in a row, where `later` folds this one's view of them."""
         sources = [*self.sources, *range(len(self.before), len(items))]
         return Fold(list(items), later.after, [None if i is None else sources[i] for i in later.sources])
@@ -155,7 +155,7 @@ class Fold:
                 undone += [self.before[i] for i in owed]
         return undone
 
-    def with_summary_from(self, written: list[Any]) -> "Fold":
+    def with_summary_from(self, written: list[Any]) -> Fold:
         """The fold with the edit, if a node wrote its summary back with other words."""
         summary = self.summary
         edits = [item for item in written if summary is not None and _key(item) == _key(summary) and not _removes(item)]

@@ -60,7 +60,7 @@ class Goal:
     def longest_summary(self) -> int:
         return self.summary_tokens or min(max(USUAL_SUMMARY, self.trigger.tightest.tokens // 4), 3 * USUAL_SUMMARY)
 
-    def after_overflow(self, overflow: Overflow) -> "Goal":
+    def after_overflow(self, overflow: Overflow) -> Goal:
         """Aim well below the size that failed. At the last try with no window to go by, keep next to nothing."""
         failed = overflow.tokens
         window = min(filter(None, [overflow.room, self.window, failed]), default=1)

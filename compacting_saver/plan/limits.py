@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
-Amount: TypeAlias = tuple[Literal["tokens", "messages", "fraction"], float]
-TriggerSpec: TypeAlias = Amount | Mapping[str, float] | Sequence[Amount | Mapping[str, float]] | None
+type Amount = tuple[Literal["tokens", "messages", "fraction"], float]
+type TriggerSpec = Amount | Mapping[str, float] | Sequence[Amount | Mapping[str, float]] | None
 
 DEFAULT_TOKENS = 32_000
 """The default trigger where the window is unknown."""
@@ -51,7 +51,7 @@ class Trigger:
             min((clause.tokens for clause in self.clauses if clause.tokens), default=0),
         )
 
-    def lowered(self, tokens: int) -> "Trigger":
+    def lowered(self, tokens: int) -> Trigger:
         """Also fire at `tokens`."""
         return Trigger((*self.clauses, Size(tokens=max(1, tokens))))
 
@@ -69,7 +69,7 @@ class Limits:
     """What requests were seen to carry beside the list."""
 
     @classmethod
-    def parse(cls, trigger: Any, keep: Any, context_window: Any) -> "Limits":
+    def parse(cls, trigger: Any, keep: Any, context_window: Any) -> Limits:
         is_number = isinstance(context_window, int | float) and not isinstance(context_window, bool)
         if context_window is not None and not (is_number and 1 <= context_window < math.inf):
             raise ValueError(f"context_window={context_window!r} will not do; pass tokens above 0")
@@ -77,7 +77,7 @@ class Limits:
         parsed = _parse_trigger(trigger, window)
         return cls(parsed, _parse_keep(keep, parsed, window), window, window, trigger is ...)
 
-    def within(self, window: int | None, overhead: int) -> "Limits":
+    def within(self, window: int | None, overhead: int) -> Limits:
         """These limits for a graph whose model has shown this `window`. It can only lower the default trigger."""
         if not window or (self.window and self.window <= window):
             return replace(self, overhead=overhead) if overhead else self

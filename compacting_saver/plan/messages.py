@@ -3,14 +3,14 @@
 import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
-Item: TypeAlias = Any
+type Item = Any
 """A message in whatever shape its graph holds it."""
 
-Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+type Role = Literal["system", "user", "assistant", "tool"]
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -123,12 +123,12 @@ def is_same(a: Item, b: Item) -> bool:
 
 
 def are_same(a: Sequence[Item], b: Sequence[Item]) -> bool:
-    return len(a) == len(b) and all(map(is_same, a, b))
+    return len(a) == len(b) and all(map(is_same, a, b, strict=True))
 
 
 def begins_with(items: Sequence[Item], start: Sequence[Item]) -> bool:
     """With those very objects, as a list does that has only been added to."""
-    return len(items) >= len(start) and all(map(operator.is_, start, items))
+    return len(items) >= len(start) and all(map(operator.is_, start, items, strict=False))
 
 
 def are_identical(a: Sequence[Item], b: Sequence[Item]) -> bool:
@@ -183,7 +183,7 @@ def parse_json(text: str) -> Any:
     """The object or array that `text` spells, or None."""
     try:
         return json.loads(text) if text.lstrip()[:1] in ("{", "[") else None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

@@ -1,13 +1,13 @@
 """What a request weighs: each message's share, and the overhead beside them, as the replies' usage shows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from .messages import Item, begins_with, blocks_of, field, fields_of, id_of, unwrapped
 from .standins import name_of, reference_of
 from .tokens import TokenCounter
 
-Usage: TypeAlias = tuple[str | None, int]
+type Usage = tuple[str | None, int]
 """A reply's id, and the input tokens that it reports."""
 
 _BINARY = frozenset({"image", "image_url", "audio", "input_audio", "video", "file", "media"})

@@ -88,7 +88,7 @@ def causes_of(error: BaseException | None) -> list[BaseException]:
 
 
 def _is_typed(chain: list[BaseException]) -> bool:
-    """By name, since older releases of LangChain have no such class. The second is LiteLLM's."""
+    """LangChain's class or LiteLLM's, which is known by name since it need not be installed."""
     names = {kind.__name__ for each in chain for kind in type(each).__mro__}
     return not names.isdisjoint({"ContextOverflowError", "ContextWindowExceededError"})
 

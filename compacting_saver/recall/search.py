@@ -26,7 +26,7 @@ class Hit(NamedTuple):
     text: str
     """As it was indexed."""
     passages: list[range]
-    later: Sequence["Hit"] = ()
+    later: Sequence[Hit] = ()
     """What the user said afterwards that may correct it."""
 
     @property

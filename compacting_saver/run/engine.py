@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
@@ -32,10 +32,8 @@ from ..workers import Workers
 from .models import Models
 from .threads import MOST_THREADS, Job, Threads
 
-T = TypeVar("T")
-
 _MOST_LAST_CALLS = 128
-_everyone: "weakref.WeakSet[Shared]" = weakref.WeakSet()
+_everyone: weakref.WeakSet[Shared] = weakref.WeakSet()
 
 
 class Shared:
@@ -83,7 +81,7 @@ class Engine:
         """The config key under which a run's saves and tasks find the run."""
         return f"{PRIVATE_KEY}compacting_saver:{self.settings.channel}"
 
-    async def read(self, work: Callable[[], T]) -> T:
+    async def read[T](self, work: Callable[[], T]) -> T:
         """Do work that only reads: on the event loop, or from the start again on a worker if it has to block."""
         try:
             return work()
@@ -91,7 +89,7 @@ class Engine:
             pass
         return await self.off_loop(work)
 
-    async def off_loop(self, work: Callable[[], T], may_wait: bool = False) -> T:
+    async def off_loop[T](self, work: Callable[[], T], may_wait: bool = False) -> T:
         """Do `work` on a worker. `may_wait` says that it may wait for a summarizer."""
         workers = self.shared.waiters if may_wait else self.shared.readers
         return await asyncio.wrap_future(workers.submit(work))
@@ -134,7 +132,7 @@ class Scope:
     def at(self, checkpoint_id: str | None = None) -> RunnableConfig:
         return address(self.thread.id, self.namespace, checkpoint_id)
 
-    def within(self, namespace: str) -> "Scope":
+    def within(self, namespace: str) -> Scope:
         scope = copy.copy(self)
         scope.namespace, scope.state = namespace, self.thread.namespace(namespace)
         return scope

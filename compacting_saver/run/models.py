@@ -40,7 +40,7 @@ class Habits:
     """As that model states it."""
     overhead: int = 0
     """The system prompt and the tools beside the list, where the replies do not report their usage."""
-    inside: Sequence["Habits"] = ()
+    inside: Sequence[Habits] = ()
     """Those of the model's nodes in a subgraph to which it passes the list."""
     shortest_prompt: int | None = None
     """The characters of its shortest system prompt. Only what that has grown by counts as a list of its own."""

@@ -122,7 +122,7 @@ class Planning:
             view.job.remember(past.known_folds(shortening))
         return shortening
 
-    def _planner(self, sections: Sections, past: "_Past") -> Planner:
+    def _planner(self, sections: Sections, past: _Past) -> Planner:
         policy, lead, body = self.view.scope.settings.policy, sections.lead, sections.body
         stays_first = sections.opens_thread and 0 in request_in(body, self.goal.running, self.goal.asked)
         quote = policy.counter.text(go_on_with(body[0])) if stays_first else 0

@@ -49,7 +49,7 @@ class Gauge(NamedTuple):
     fills_window: bool = False
 
     @classmethod
-    def of(cls, view: View) -> "Gauge":
+    def of(cls, view: View) -> Gauge:
         limits, meter, summary = view.scope.limits, view.meter, view.summary
         trigger, recalls = limits.trigger, bool(summary and view.scope.settings.auto_recall)
         # A limit that was learned under another window says nothing of this one.

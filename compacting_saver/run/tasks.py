@@ -4,7 +4,7 @@ the originals again, so that the graph's reducer, routers and result never see t
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from langchain_core.messages import RemoveMessage
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
@@ -23,8 +23,6 @@ from .models import Calls, Habits, share_sent
 from .saves import fold_of_payload
 from .shorten import overflow_in, size_of_request
 from .view import View
-
-T = TypeVar("T")
 
 _MOST_RETRIES, _MOST_TRIALS = 4, 2
 _TOO_LONG = "Thread %r: node %r sent a model more than 1.25 times the trigger, from outside the short list. %s"
@@ -58,11 +56,11 @@ class Host(Protocol):
     def keep_trial(self, view: View) -> None: ...
 
 
-def _harmless(method: Callable[["Task", T], T]) -> Callable[["Task", T], T]:
+def _harmless[T](method: Callable[[Task, T], T]) -> Callable[[Task, T], T]:
     """After a fault of ours, what was read or written passes through as it is."""
 
     @functools.wraps(method)
-    def guarded(task: "Task", value: T) -> T:
+    def guarded(task: Task, value: T) -> T:
         with task.scope.logging_faults(f"met a bug in compacting_saver, so a task's {method.__name__} was left alone"):
             return method(task, value)
         return value

@@ -75,7 +75,7 @@ def _at_rest(
     was_resent = len(items) > len(view.items) and len(summaries(items, view.archive)) == 1
     if is_run and was_resent:
         state.resends += 1
-    elif is_run and all(map(operator.is_, loaded.unfolded, items)):
+    elif is_run and all(map(operator.is_, loaded.unfolded, items, strict=False)):
         state.resends = 0
     view = view.up_to_date().with_outline(loaded.outline)
     overflow = overflow_in(error, size_of_request(view)) if error else None

@@ -53,7 +53,7 @@ class View:
     """The compactions in `fold` that have yet to be stored and announced."""
 
     @classmethod
-    def empty(cls, scope: Scope) -> "View":
+    def empty(cls, scope: Scope) -> View:
         return cls(scope, scope.archive(), Meter(scope.thread.counts, scope.store.will_block), [], NO_FOLD, [])
 
     @property
@@ -87,7 +87,7 @@ class View:
         self.meter.follow(self.short)
         return self.meter.overhead
 
-    def _of(self, items: list[Item], fold: Fold) -> "View":
+    def _of(self, items: list[Item], fold: Fold) -> View:
         short = fold.view(items)
         assert short is not None, "the fold was made of these messages"
         in_state = summary_of(items, self.archive)
@@ -96,7 +96,7 @@ class View:
 
     # When the graph's list has changed.
 
-    def following(self, items: list[Item]) -> "View":
+    def following(self, items: list[Item]) -> View:
         """The view of the list as it is now. Its `items` are other messages if the list had to be put right."""
         if begins_with(items, self.items) and leading_systems(self.short) < len(self.short):
             new = items[len(self.items) :]
@@ -106,7 +106,7 @@ class View:
                 return replace(self, items=self.items + new, short=self.short + new)
         return self._changed_to(items)
 
-    def _changed_to(self, items: list[Item]) -> "View":
+    def _changed_to(self, items: list[Item]) -> View:
         view, seen = self, {*ids_of(self.items)}
         new = [item for item in items if id_of(item) not in seen] if seen else items
         if not stays_tidy(summary_of(items, self.archive), new, self.archive):
@@ -121,7 +121,7 @@ class View:
             view = view.with_known_folds(view._folds_behind(self.short))
         return view.up_to_date(self.short) if lost_any(self.short, view.short) else view
 
-    def up_to_date(self, earlier: Sequence[Item] = ()) -> "View":
+    def up_to_date(self, earlier: Sequence[Item] = ()) -> View:
         """This view, or that of the originals if a stand-in may repeat a message that was edited or removed.
 
         A summary's writer also sees messages that stay in the list. `earlier` is the short list before the change.
@@ -134,14 +134,14 @@ class View:
             return view.with_known_folds(view._folds_behind(self.short))
         return self
 
-    def with_summary_from(self, written: list[Item]) -> "View":
+    def with_summary_from(self, written: list[Item]) -> View:
         """With the edit, if a node wrote the fold's summary back in other words."""
         fold = self.fold.with_summary_from(written)
         return self if fold is self.fold else self._of(self.items, fold)
 
     # Putting the originals back in `items`. `short` does not change.
 
-    def unfolded(self, like: Sequence[Item] = ()) -> "View":
+    def unfolded(self, like: Sequence[Item] = ()) -> View:
         """With all the originals, or only those that `like` has too: the same list, as it was at another time."""
         with contextlib.suppress(ArchiveError):
             fold = unfolding(self.items, self.archive, like)
@@ -150,7 +150,7 @@ class View:
                 return self._of(fold.before, fold.then(later, fold.before) if later else fold)
         return self
 
-    def unfolded_for(self, written: Sequence[Item]) -> "View":
+    def unfolded_for(self, written: Sequence[Item]) -> View:
         """With the originals that `written` names by id, so that the graph's reducer finds them."""
         if not (own := self.summary_in_state):
             return self
@@ -169,7 +169,7 @@ class View:
             (id_of(a) or a) == (id_of(b) or b) for a, b in zip(ours, theirs, strict=False)
         )
 
-    def with_parents_summary(self, theirs: list[Item]) -> "View | None":
+    def with_parents_summary(self, theirs: list[Item]) -> View | None:
         """The list under the summary of `theirs`, if it is only an older copy of that list."""
         archive, own, their = self.archive, self.summary_in_state, summary_of(theirs, self.archive)
         if not (their and self.items) or (own and own.name == their.name):
@@ -192,35 +192,35 @@ class View:
 
     # Folds.
 
-    def with_fold(self, fold: Fold) -> "View":
+    def with_fold(self, fold: Fold) -> View:
         return self._of(self.items, fold)
 
-    def with_outline(self, outline: Outline | None) -> "View":
+    def with_outline(self, outline: Outline | None) -> View:
         """With the fold that was stored beside a state that keeps every message."""
         if outline is None or self.fold.before:
             return self
         fold = outline.fold_of(self.items) if self.scope.settings.full_state else None
         return self._of(self.items, fold) if fold else self.with_earlier_summaries(outline.summary)
 
-    def with_earlier_summaries(self, *earlier: Item | None) -> "View":
+    def with_earlier_summaries(self, *earlier: Item | None) -> View:
         """Knowing the folds behind these summaries, which the list once had."""
         current = self.summary and self.summary.name
         lost = [item for item in earlier if item and self.archive.name_of(item) != current]
         return self.with_known_folds([fold for item in lost for fold in self._folds_behind([item])])
 
-    def with_known_folds(self, folds: Sequence[KnownFold]) -> "View":
+    def with_known_folds(self, folds: Sequence[KnownFold]) -> View:
         return replace(self, known=(*self.known, *folds)) if folds else self
 
     def _folds_behind(self, short: list[Item]) -> list[KnownFold]:
         return known_in_archive(short, self.archive, self.scope.settings.policy.prefix, self.short)
 
-    def shortened_by(self, shortening: Shortening) -> "View":
+    def shortened_by(self, shortening: Shortening) -> View:
         """With one more compaction, which was made of `short`."""
         view = replace(self, unsaved=(*self.unsaved, shortening))
         view = replace(view, archive=self.scope.archive(view.staged))
         return view._of(self.items, self.fold.then(shortening.fold, self.items))
 
-    def once_saved(self) -> "View":
+    def once_saved(self) -> View:
         """For when its compactions are stored. The known folds have had their chance, unless a summary is owed."""
         known = self.known if self.summary and self.summary.name.draft else ()
         return replace(self, archive=self.scope.archive(), unsaved=(), known=known) if self.unsaved else self

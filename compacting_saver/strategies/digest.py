@@ -6,7 +6,6 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import TypeAlias
 
 from langchain_core.messages import BaseMessage
 
@@ -17,7 +16,7 @@ from . import cues
 from .lines import CALL, EARLIER, GAP, HEADING, PLAN, SHORT_REPLY, Line, lines_of
 from .simple import Span
 
-Excerpt: TypeAlias = Sequence[tuple[Line, Collection[int | str]]]
+type Excerpt = Sequence[tuple[Line, Collection[int | str]]]
 """Pieces and identifiers of some lines, which are kept together or not at all."""
 
 _CALL_TOKENS_BESIDE = 300

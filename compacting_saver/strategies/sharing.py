@@ -32,7 +32,7 @@ class SharedRequest:
     """The messages of the short list that it holds."""
 
     @classmethod
-    def of(cls, call: ModelCall, given: Sequence[Item], short: Sequence[Item]) -> "SharedRequest | None":
+    def of(cls, call: ModelCall, given: Sequence[Item], short: Sequence[Item]) -> SharedRequest | None:
         """None unless the provider may still have the request, and it left the model free to answer in text.
 
         `given` is the list from which the request was made, and `short` that list as it is now.

@@ -152,7 +152,7 @@ class _Entry:
     text: str
     tokens: int
 
-    def split(self, tokens: int, count: Callable[[str], int]) -> Iterator["_Entry"]:
+    def split(self, tokens: int, count: Callable[[str], int]) -> Iterator[_Entry]:
         length = max(1, len(self.text) * tokens * 9 // (self.tokens * 10))
         start = 0
         while start < len(self.text):
