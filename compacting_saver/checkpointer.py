@@ -29,9 +29,9 @@ from .archive.records import served
 from .archive.upkeep import copy_thread
 from .reports import logger
 from .run import unjoined
+from .run.between import prune
 from .run.engine import Engine, Scope, Shared
 from .run.loading import find, load
-from .run.requests import prune
 from .run.run import Run, run_in
 from .settings import Settings
 

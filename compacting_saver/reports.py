@@ -22,13 +22,13 @@ class Compaction:
     time: datetime
     reason: str
     """"trigger"; "manual"; "overflow"; "erase"; or, with `background=True`, "outrun" and then "catch-up"."""
-    strategy: str
+    strategy: str = ""
     """What did the work, such as "Summarize" or "Preview+Digest"; "" if nothing did."""
-    messages_before: int
-    messages_after: int
-    tokens_before: int
-    tokens_after: int
-    seconds: float
+    messages_before: int = 0
+    messages_after: int = 0
+    tokens_before: int = 0
+    tokens_after: int = 0
+    seconds: float = 0.0
     model: str | None = None
     """The name of the chat model that was asked for the summary."""
     usage: dict[str, int] | None = None

@@ -1,6 +1,5 @@
 """`CompactingSaver`: the public methods. Each operation is written once; its `a` twin only moves it off the loop."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import EllipsisType
@@ -10,18 +9,20 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from . import requests
+from .adapter.calls import window_of
 from .adapter.loop import live_channels
 from .checkpointer import Checkpointer
 from .extras import require
 from .in_graph import compaction_node, make_recall_tool, scope_of_task
-from .plan.limits import Amount, TriggerSpec
+from .plan.limits import Amount, Limits, TriggerSpec
 from .plan.messages import Item
-from .reports import Compaction, Status, from_log
-from .run import requests
+from .reports import Compaction, Status
 from .run.engine import Scope
-from .settings import checked
+from .settings import Settings, checked_models, checked_policy, checked_summarizer
 from .strategies.simple import Strategy
 from .strategies.summarize import DEFAULT_PREFIX, DEFAULT_PROMPT, Summarize
+from .strategies.writer import chat_model_in
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
@@ -84,18 +85,16 @@ class CompactingSaver(Checkpointer):
         time_travel: bool = True,
         on_compaction: Callable[[Compaction], object] | None = None,
     ) -> None:
-        settings = checked(
-            model=model,
-            trigger=trigger,
-            keep=keep,
-            strategy=strategy,
-            summarizer=summarizer,
-            summary_prompt=summary_prompt,
-            summary_prefix=summary_prefix,
-            summary_timeout=summary_timeout,
-            token_counter=token_counter,
-            context_window=context_window,
-            pin=pin,
+        model, summarizer = checked_models(model, summarizer)
+        window = window_of(chat_model_in(model)) if context_window is None else context_window
+        limits, has_writer = Limits.parse(trigger, keep, window), model is not None or summarizer is not None
+        policy = checked_policy(strategy, has_writer, token_counter, summary_prefix, pin)
+        settings = Settings(
+            policy=policy,
+            limits=limits,
+            given_limits={"trigger": trigger, "keep": keep, "context_window": window},
+            states_window=context_window is not None,
+            summarizer=checked_summarizer(model, summarizer, summary_prompt, summary_timeout, policy, limits),
             channel=channel,
             background=background,
             auto_recall=auto_recall,
@@ -112,34 +111,34 @@ class CompactingSaver(Checkpointer):
 
         With `skip_missing`, a damaged archive gives what is left of it, and no `ArchiveError`.
         """
-        return self._do(config, partial(requests.history, limit=limit, before=before, skip_missing=skip_missing))
+        return requests.history(self._scope(config), limit, before, skip_missing)
 
     async def ahistory(
         self, config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
     ) -> Messages:
-        return await self._ado(config, partial(requests.history, limit=limit, before=before, skip_missing=skip_missing))
+        return await self._ado(config, requests.history, limit, before, skip_missing)
 
     def view(self, config: RunnableConfig) -> Messages:
         """The short list that nodes get from a checkpoint, without the passages of `auto_recall`."""
-        return self._do(config, requests.short_list)
+        return requests.short_list(self._scope(config))
 
     async def aview(self, config: RunnableConfig) -> Messages:
         return await self._ado(config, requests.short_list)
 
     def search(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
         """The messages of the whole history that best match `query`, best first. The query is plain text."""
-        return self._do(config, partial(_search, query, limit))
+        return requests.search(self._scope(config), query, limit)
 
     async def asearch(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
-        return await self._ado(config, partial(_search, query, limit))
+        return await self._ado(config, requests.search, query, limit)
 
     def compact(self, config: RunnableConfig) -> Compaction | None:
         """Compact now, whatever the trigger says. None if the list holds nothing beyond what `keep` keeps."""
         self._engine.refuse_to_block("compact")
-        return self._do(config, requests.compact)
+        return requests.compact(self._scope(config))
 
     async def acompact(self, config: RunnableConfig) -> Compaction | None:
-        return await self._ado(config, requests.compact, may_wait=True)
+        return await self._ado(config, requests.compact)
 
     def restore(self, config: RunnableConfig, *, offline: bool = False) -> int:
         """Put the originals back in the list, for the bare saver too. Returns the list's new length.
@@ -147,10 +146,10 @@ class CompactingSaver(Checkpointer):
         `offline` says that nothing else is using the thread. Redis, Valkey and shallow savers need that promise.
         """
         self._engine.refuse_to_block("restore")
-        return self._do(config, partial(requests.restore, offline=offline))
+        return requests.restore(self._scope(config), offline)
 
     async def arestore(self, config: RunnableConfig, *, offline: bool = False) -> int:
-        return await self._ado(config, partial(requests.restore, offline=offline))
+        return await self._ado(config, requests.restore, offline)
 
     def erase(self, config: RunnableConfig, ids: Iterable[str] | str) -> Ids:
         """Remove messages for good, archived or not, each with its tool group. Returns the ids that were removed.
@@ -159,21 +158,21 @@ class CompactingSaver(Checkpointer):
         thread that is not in the middle of a run.
         """
         self._engine.refuse_to_block("erase")
-        return self._do(config, partial(_erase, ids))
+        return requests.erase(self._scope(config), ids)
 
     async def aerase(self, config: RunnableConfig, ids: Iterable[str] | str) -> Ids:
-        return await self._ado(config, partial(_erase, ids), may_wait=True)
+        return await self._ado(config, requests.erase, ids)
 
     def compactions(self, config: RunnableConfig) -> Compactions:
         """The thread's compactions, oldest first, those of its subgraphs and forks included."""
-        return self._do(config, _compactions)
+        return requests.compactions(self._scope(config))
 
     async def acompactions(self, config: RunnableConfig) -> Compactions:
-        return await self._ado(config, _compactions)
+        return await self._ado(config, requests.compactions)
 
     def status(self, config: RunnableConfig) -> Status | None:
         """The size and summary of the list that the next run's nodes would get. None if the thread has no such list."""
-        return self._do(config, requests.status)
+        return requests.status(self._scope(config))
 
     async def astatus(self, config: RunnableConfig) -> Status | None:
         return await self._ado(config, requests.status)
@@ -201,46 +200,13 @@ class CompactingSaver(Checkpointer):
         """For a hand-written graph: a node that puts the summary in the state. Put it before the model's node."""
         return compaction_node(self._engine)
 
-    def _do[T](self, config: RunnableConfig, operation: Callable[[Scope, str | None], T]) -> T:
-        return operation(self._scope(config, is_async=False), config["configurable"].get("checkpoint_id"))
+    async def _ado[T](self, config: RunnableConfig, request: Callable[..., T], *arguments: Any) -> T:
+        may_wait = request in (requests.compact, requests.erase)
+        return await self._engine.off_loop(partial(request, self._scope(config, is_async=True), *arguments), may_wait)
 
-    async def _ado[T](
-        self, config: RunnableConfig, operation: Callable[[Scope, str | None], T], may_wait: bool = False
-    ) -> T:
-        scope = self._scope(config, is_async=True)
-        return await self._engine.off_loop(
-            partial(operation, scope, config["configurable"].get("checkpoint_id")), may_wait
-        )
-
-    def _scope(self, config: RunnableConfig, is_async: bool) -> Scope:
+    def _scope(self, config: RunnableConfig, is_async: bool = False) -> Scope:
         if not (isinstance(config, dict) and config.get("configurable", {}).get("thread_id") is not None):
             raise ValueError(f"config={config!r} names no thread; pass {{'configurable': {{'thread_id': ...}}}}")
         if live_channels(config):
             return scope_of_task(self._engine, config, is_async)
         return Scope(self._engine, config, is_async, remember=False)
-
-
-def _search(query: str, limit: int, scope: Scope, checkpoint_id: str | None) -> Messages:
-    requests.check_limit(limit)
-    if not isinstance(query, str):
-        raise TypeError(f"query={query!r} must be text")
-    found = scope.engine.shared.searcher.search(
-        requests.list_at(scope, checkpoint_id)[0], scope.archive(), query, limit
-    )
-    if found.missing:
-        message = "Thread %r has lost %d of its archive's parts, so search covers only what is left."
-        scope.reporter.warn_once(f"missing {scope.thread.id}", message, scope.thread.id, len(found.missing))
-    return [copy.deepcopy(hit.item) for hit in found.hits]
-
-
-def _erase(ids: Iterable[str] | str, scope: Scope, checkpoint_id: str | None) -> Ids:
-    named = [ids] if isinstance(ids, str) else list(ids) if isinstance(ids, Iterable) else [ids]
-    if not all(isinstance(each, str) for each in named):
-        raise TypeError("ids must be a list of message ids, such as [message.id]")
-    if checkpoint_id and (head := scope.head()) and head.version[0] != checkpoint_id:
-        raise ValueError(f"erase works on the thread as it is now; leave checkpoint_id={checkpoint_id!r} out")
-    return requests.erase(scope, named)
-
-
-def _compactions(scope: Scope, _checkpoint_id: str | None) -> Compactions:
-    return from_log(scope.archive().read_log(), scope.thread.id, scope.namespace)

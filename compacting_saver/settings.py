@@ -36,6 +36,13 @@ class Settings:
     time_travel: bool
     on_compaction: Callable[[Compaction], object] | None
 
+    def __post_init__(self) -> None:
+        is_key = isinstance(self.channel, str) and self.channel
+        _expect("channel", self.channel, is_key, "the name of a state key, such as 'messages'")
+        for name in ("background", "auto_recall", "full_state", "time_travel"):
+            _expect(name, getattr(self, name), isinstance(getattr(self, name), bool), "True or False")
+        _expect_function("on_compaction", self.on_compaction)
+
     def states_window_for(self, config: RunnableConfig) -> bool:
         return self.states_window or "context_window" in (config["configurable"].get("compaction") or ())
 
@@ -51,66 +58,33 @@ class Settings:
             raise ValueError(f'in the config\'s "compaction", {error}') from None
 
 
-def checked(
-    *,
-    model: Any,
-    trigger: Any,
-    keep: Any,
-    strategy: Any,
-    summarizer: Any,
-    summary_prompt: Any,
-    summary_prefix: Any,
-    summary_timeout: Any,
-    token_counter: Any,
-    context_window: Any,
-    pin: Any,
-    channel: Any,
-    background: Any,
-    auto_recall: Any,
-    full_state: Any,
-    time_travel: Any,
-    on_compaction: Any,
-) -> Settings:
-    _expect("channel", channel, isinstance(channel, str) and channel, "the name of a state key, such as 'messages'")
-    _expect("summary_prefix", summary_prefix, isinstance(summary_prefix, str), "a string")
-    switches = {
-        "background": background,
-        "auto_recall": auto_recall,
-        "full_state": full_state,
-        "time_travel": time_travel,
-    }
-    for name, switch in switches.items():
-        _expect(name, switch, isinstance(switch, bool), "True or False")
-    _expect(
-        "summary_timeout", summary_timeout, summary_timeout is None or _is_positive(summary_timeout), "seconds above 0"
-    )
-    for name, function in (("pin", pin), ("on_compaction", on_compaction)):
-        plain = callable(function) and not inspect.iscoroutinefunction(function)
-        _expect(name, function, function is None or plain, "a plain function of one argument")
-    prompt = _template(summary_prompt)
-
+def checked_models(model: Any, summarizer: Any) -> tuple[Any, Any]:
+    """The two arguments, with a chat model in the place of a name."""
     model, summarizer = _resolved("model", model), _resolved("summarizer", summarizer)
     _expect("model", model, model is None or chat_model_in(model), "a chat model or 'provider:name'")
     usable = summarizer is None or callable(summarizer) or isinstance(summarizer, Runnable)
     _expect("summarizer", summarizer, usable, "a chat model, a Runnable or a function from messages to text")
+    return model, summarizer
 
-    window = window_of(chat_model_in(model)) if context_window is None else context_window
-    given = {"trigger": trigger, "keep": keep, "context_window": window}
-    limits = Limits.parse(**given)
+
+def checked_policy(strategy: Any, has_writer: bool, token_counter: Any, prefix: Any, pin: Any) -> Policy:
+    _expect("summary_prefix", prefix, isinstance(prefix, str), "a string")
+    _expect_function("pin", pin)
+    return Policy(_strategies(strategy, has_writer), token_counter_from(token_counter), prefix, pin)
+
+
+def checked_summarizer(
+    model: Any, summarizer: Any, prompt: Any, timeout: Any, policy: Policy, limits: Limits
+) -> Summarizer | None:
+    """None if no strategy needs one."""
+    is_positive = isinstance(timeout, int | float) and not isinstance(timeout, bool) and timeout > 0
+    _expect("summary_timeout", timeout, timeout is None or is_positive, "seconds above 0")
+    template = _template(prompt)
+    if not any(isinstance(each, Summarize) for each in policy.strategies):
+        return None
+    window = limits.window if summarizer is None else window_of(chat_model_in(summarizer))
     writer = model if summarizer is None else summarizer
-    strategies = _strategies(strategy, writer is not None)
-    writer_window = limits.window if summarizer is None else window_of(chat_model_in(summarizer))
-    writes = any(isinstance(each, Summarize) for each in strategies)
-    return Settings(
-        Policy(strategies, token_counter_from(token_counter), summary_prefix, pin),
-        limits,
-        given,
-        context_window is not None,
-        Summarizer(writer, prompt, summary_prefix, summary_timeout, writer_window, limits.trigger) if writes else None,
-        channel,
-        on_compaction=on_compaction,
-        **switches,
-    )
+    return Summarizer(writer, template, policy.prefix, timeout, window, limits.trigger)
 
 
 def _expect(argument: str, value: object, holds: object, wanted: str) -> None:
@@ -118,8 +92,9 @@ def _expect(argument: str, value: object, holds: object, wanted: str) -> None:
         raise ValueError(f"{argument}={value!r} will not do; pass {wanted}")
 
 
-def _is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+def _expect_function(argument: str, function: object) -> None:
+    is_plain = callable(function) and not inspect.iscoroutinefunction(function)
+    _expect(argument, function, function is None or is_plain, "a plain function of one argument")
 
 
 def _resolved(argument: str, model: Any) -> Any:

@@ -1,6 +1,7 @@
 """Inside a run: by the swap alone, with `middleware()` or `node()`, and where the run cannot be joined."""
 
 import threading
+import time
 from typing import TypedDict
 
 import pytest
@@ -109,6 +110,29 @@ def test_a_long_run_in_each_kind_of_agent(memory, durability, make, warned):
 @pytest.mark.parametrize("make", [plain_agent, with_middleware])
 def test_a_long_run_with_summaries_in_the_background(memory, make):
     check_long_run(memory, make, 90, background=True)
+
+
+def test_a_summary_that_a_run_began_below_the_trigger_is_stored_when_it_ends(memory):
+    spans = []
+
+    def slow(messages):
+        spans.append(messages)
+        time.sleep(0.3)
+        return "notes"
+
+    def work(state):
+        messages = state["messages"]
+        is_done = any(map(is_ours, messages)) and len(messages) >= 32
+        return Command(update={"messages": [AIMessage("more")]}, goto=[] if is_done else "work")
+
+    saver = CompactingSaver(memory.connect(), summarizer=slow, trigger=("messages", 40))
+    graph = StateGraph(MessagesState).add_node(work).add_edge(START, "work").compile(saver)
+    talk(memory, graph, 1, LONG)
+    early = memory.call(saver, "compactions", CONFIG)[-1]
+    assert (early.strategy, early.messages_before) == ("Summarize", 33)
+    assert len(loaded(memory, graph)) == early.messages_after < 20
+    read = [message.id for span in spans for message in span if message.id]
+    assert len(read) == len(set(read))
 
 
 def test_a_run_that_cannot_be_joined_is_compacted_at_its_end_and_warned_about_once(memory, warned):

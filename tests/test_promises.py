@@ -35,6 +35,8 @@ STEPS = 30
 RARE_SEEDS = {
     98: "a paused subgraph goes on under an older summary than its parent's",
     135: "the same, after a restart",
+    105: "a joined subgraph hands its list up to a parent that is not joined, with auto_recall",
+    115: "after a removal, the summary that comes back leaves the list just over the trigger",
     118: "a node hands back cleared results to a delta channel",
 }
 

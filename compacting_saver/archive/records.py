@@ -128,11 +128,6 @@ class Head:
     """False for a delta channel's list that was rebuilt without its reducer, and matches no run's checksum."""
 
     @classmethod
-    def read(cls, store: Store, config: RunnableConfig, name: str, channel: Channel | None) -> Head | None:
-        stored = store.get(config)
-        return cls.of(store, served(stored, name), name, channel) if stored else None
-
-    @classmethod
     def of(cls, store: Store, found: Served, name: str, channel: Channel | None) -> Head | None:
         """None if the checkpoint has no message list."""
         slot = find_slot(found.saved.checkpoint, name)
@@ -169,20 +164,18 @@ def check_of(items: Sequence[Item]) -> str:
     return fingerprint([[role_of(m), *map(vars(m).get, _CHECKED)] for m in map(as_message, items)])[:16]
 
 
-def check_record(channel: str, check: str) -> Record:
-    return {"channel": channel, "check": check}
-
-
-def outline_record(channel: str, outline: Outline) -> Record:
-    return {"channel": channel, "outline": list(outline), "time": time.time()}
-
-
-def seen_record(channel: str, fold: Fold) -> Record:
-    return {"channel": channel, "seen": list(Outline.of(fold)), "time": time.time()}
-
-
-def handover_record(channel: str, handover: Handover) -> Record:
-    return {"channel": channel, "handover": list(handover), "time": time.time()}
+def remark(
+    channel: str,
+    *,
+    check: str | None = None,
+    outline: Outline | None = None,
+    seen: Outline | None = None,
+    handover: Handover | None = None,
+) -> Record:
+    """A record that leaves the list as it is, and says these things of it. Empty if there is nothing to say."""
+    given = {"check": check, "outline": outline, "seen": seen, "handover": handover}
+    said = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items() if value}
+    return {"channel": channel, "time": time.time(), **said} if said else {}
 
 
 def as_write(config: RunnableConfig, record: Record, overhead: int = 0) -> Write:

@@ -1,37 +1,34 @@
-"""Compaction between runs, where the short list goes into a record on the thread's latest checkpoint."""
+"""What is done between runs: compaction into a record on the thread's latest checkpoint, and pruning."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..adapter.channels import is_at_rest
+from ..adapter.channels import delta_counters, is_at_rest
 from ..adapter.checkpoints import sends_of
 from ..archive.folds import can_take_effect
-from ..archive.known import KnownFold
+from ..archive.history import Summary
 from ..archive.parts import is_private
-from ..archive.records import Head, Outline, Record, as_write, check_of, check_record, outline_record
+from ..archive.records import Head, Record, as_write, check_of, remark
+from ..archive.upkeep import build_in_erasures, drop_unreferenced_parts
 from ..plan.messages import are_same
 from ..reports import Compaction
 from .engine import Scope
-from .saves import short_sends
-from .shorten import ATTEMPTS, CompactionRequest, Gauge, is_due, save, shortened, with_early_summary
-from .threads import Loaded
-from .view import View
+from .shorten import ATTEMPTS, CompactionRequest, Gauge, is_due, save, shortened
+from .view import View, short_sends
+
+_FEW_PARTS = 16
 
 
 class Stopped(NamedTuple):
-    """What is known of the checkpoint at which a run, or an update, has stopped."""
+    """Where a run, or an update, has stopped."""
 
-    checkpoint_id: str = ""
-    view: View | None = None
-    """The run's own, if it is the view of that checkpoint."""
+    view: View
+    checkpoint_id: str
+    is_stored: bool = False
+    """The checkpoint holds the view's list, and so need not be read again."""
     sends: Any = None
     """The checkpoint's `Send`s, as the run had them."""
-    loaded: Loaded = Loaded()
-    known: Sequence[KnownFold] = ()
-    """Those that the run's view had not used yet, such as a subgraph's."""
-    has_early_summary: bool = False
-    """The run may have begun one below the trigger, and has not used it."""
 
 
 class Compacted(NamedTuple):
@@ -39,60 +36,64 @@ class Compacted(NamedTuple):
     reports: list[Compaction]
 
 
-def view_of(scope: Scope, head: Head, loaded: Loaded) -> View:
-    """The view that a run would begin with."""
+def view_of(scope: Scope, head: Head, earlier: View | None = None) -> View:
+    """The view that a run would begin with. It knows the folds of an `earlier` one."""
     if head.served.overhead is not None:
         scope.thread.counts.compacted(head.items, head.served.overhead)
     view = View.empty(scope).following(head.items).up_to_date()
     view = view.unfolded() if scope.settings.full_state else view
-    return view.with_outline(head.served.outline or loaded.outline).with_earlier_summaries(loaded.summary)
+    if earlier is None:
+        return view.with_outline(head.served.outline)
+    view = view.with_outline(head.served.outline or earlier.outline).with_known_folds(earlier.known)
+    return view.with_earlier_summaries(earlier.summary and earlier.summary.item)
 
 
-def compact_after_stop(view: View, wanted: CompactionRequest, is_unsaved: bool, stopped: Stopped) -> None:
-    """Compact, now or in the background, if a run that stopped with `view` has left anything to do.
+def compact_after_stop(stopped: Stopped, wanted: CompactionRequest, is_unsaved: bool) -> None:
+    """Compact, now or in the background, if there is anything left to do.
 
     `is_unsaved` says that the stored list is not the view's, and has to be replaced whatever its size.
     """
-    scope, gauge = view.scope, Gauge.of(view)
+    view, scope, gauge = stopped.view, stopped.view.scope, Gauge.of(stopped.view)
     needs_more = is_due(view, gauge)
     if not scope.settings.background:
-        if needs_more or is_unsaved or wanted.overflow or stopped.has_early_summary:
+        if needs_more or is_unsaved or wanted.overflow or wanted.takes_early_summary:
             compact_head(scope, wanted, stopped)
         return
     if is_unsaved or wanted.overflow or (gauge.is_at_bound and can_take_effect(view.short)):
         done = compact_head(scope, wanted, stopped, may_go_on=True)
         needs_more = done is not None and is_due(done.view, Gauge.of(done.view))
-    if needs_more or view.job.is_planning or stopped.has_early_summary:
-        later = wanted._replace(reason="trigger", overflow=None), stopped._replace(view=None)
+    if needs_more or view.job.is_planning or wanted.takes_early_summary:
+        later = wanted._replace(reason="trigger", overflow=None), stopped._replace(is_stored=False)
         scope.in_background(view.job, partial(compact_head, scope, *later), may_queue=True)
 
 
 def compact_head(
-    scope: Scope, wanted: CompactionRequest, stopped: Stopped, may_go_on: bool = False, checkpoint_id: str | None = None
+    scope: Scope,
+    wanted: CompactionRequest,
+    stopped: Stopped | None = None,
+    may_go_on: bool = False,
+    checkpoint_id: str | None = None,
 ) -> Compacted | None:
     """Compact the latest checkpoint, or the named one. If the thread moves on meanwhile, try again there."""
-    for _ in range(ATTEMPTS):
+    for attempt in range(ATTEMPTS):
         head = None if scope.thread.is_deleted else scope.head(checkpoint_id)
         if head is None or not _can_rebuild(scope, head):
             return None
-        is_where_it_stopped = head.version[0] == stopped.checkpoint_id
-        if not (wanted.reason == "manual" or is_where_it_stopped or is_at_rest(head.saved)):
+        here = stopped if stopped and head.version[0] == stopped.checkpoint_id else None
+        if stopped and not (here or is_at_rest(head.saved)):
             return None  # the run that is under way will see to it
-        if stopped.view and is_where_it_stopped and not head.served.is_replaced:
-            view, sends = stopped.view, stopped.sends
+        if here and here.is_stored and not (attempt or head.served.is_replaced):
+            view, sends = here.view, here.sends
         else:
             # Only a graph's own copy of the saver is sure to load the types in a `Send` as they were.
-            sends = sends_of(head.saved.checkpoint) if is_where_it_stopped else None
-            view = view_of(scope, head, stopped.loaded).with_known_folds(stopped.known)
+            sends = sends_of(head.saved.checkpoint) if here else None
+            view = view_of(scope, head, stopped.view if stopped else None)
         running = bool(scope.namespace) or not head.has_ended  # a subgraph's parent is still at work
-        if stopped.has_early_summary and not may_go_on:
-            view = with_early_summary(view, wanted._replace(running=running))
         view = shortened(view, wanted._replace(running=running), may_go_on)
         if (reports := commit(head, view, checkpoint_id, sends)) is not None:
             if not (may_go_on or running):
                 _warn_if_stuck(view)
             return Compacted(view, reports)
-        stopped = stopped._replace(view=None)
     return None
 
 
@@ -136,9 +137,9 @@ def _records_for(head: Head, view: View, sends: Any, erases: bool) -> list[Recor
         sends = short_sends(sends, view.fold, scope) if sends and not settings.full_state else None
         records.append(head.record(scope.store, settings.channel, items, sends) | {"erases": erases})
     elif head.slot.is_delta and head.slot.items is None and (check := check_of(items)) not in head.served.checks:
-        records.append(check_record(head.slot.channel, check))
-    if settings.full_state and view.fold.before and (view.unsaved or not head.served.outline):
-        records.append(outline_record(head.slot.channel, Outline.of(view.fold)))
+        records.append(remark(head.slot.channel, check=check))
+    if (view.unsaved or not head.served.outline) and view.outline:
+        records.append(remark(head.slot.channel, outline=view.outline))
     return records
 
 
@@ -160,3 +161,56 @@ def _warn_if_stuck(view: View) -> None:
             "Raise the trigger, or end the strategy list with Digest()."
         )
         view.scope.reporter.warn_once("over", message, view.scope.thread.id)
+
+
+def prune(scope: Scope, sweep: bool = True) -> None:
+    """Keep the thread's latest checkpoints. With `sweep`, which reads the archive, drop the unused parts too."""
+    store, thread = scope.store, scope.thread
+    if not _is_safe_to_prune(scope):
+        return
+    with thread.writing:
+        store.prune(thread.id)
+        if not sweep:
+            return
+        left = store.verbatim().everything_in(thread.id)
+        if build_in_erasures(store, left):
+            store.prune(thread.id)
+            left = store.verbatim().everything_in(thread.id)
+        has_other_runs = any(run.scope is not scope for run in list(thread.runs))
+        if not has_other_runs and drop_unreferenced_parts(scope.archive(), left):
+            store.prune(thread.id)
+            scope.engine.forget(thread.id)
+
+
+def _is_safe_to_prune(scope: Scope) -> bool:
+    head = None if scope.store.prunes_delta_channels else scope.store.verbatim().get(scope.at())
+    if head and delta_counters(head.metadata):
+        message = "prune skips threads with a DeltaChannel, which %s might lose; call inner.prune if it cannot."
+        scope.reporter.warn_once("prune", message, type(scope.store.saver).__name__)
+        return False
+    return True
+
+
+def prune_as_it_goes(view: View, loaded: Summary | None, steps: Sequence[int] | None) -> None:
+    """Prune for `time_travel=False`, after a run that took these `steps` and began under the summary `loaded`."""
+    scope = view.scope
+    if scope.settings.time_travel or scope.namespace:
+        return
+    summary = view.summary
+    # Parts lose their use only when the list is cleared, or an archived message is edited.
+    sweep = bool(loaded and not (summary and view.archive.descends(summary.name, loaded.name)))
+    # A prune visits every part, so an old thread is pruned that much less often, and a turn's share stays the same.
+    # The period is a power of two, since one that grew with each part could keep missing the step's number.
+    parts = summary.name.depth if summary else 0
+    period = 2 ** (parts.bit_length() - 1) if parts > _FEW_PARTS else 1
+    if steps and not sweep and not any(step % period == 0 for step in steps):
+        return
+
+    def work() -> None:
+        with scope.logging_faults("was not pruned this time"):
+            prune(scope, sweep)
+
+    if scope.settings.background:
+        scope.in_background(scope.thread.job("prune"), work, may_queue=True)
+    else:
+        work()

@@ -22,7 +22,7 @@ from ..adapter.names import PRIVATE_KEY
 from ..adapter.store import Store, WouldBlock, address, own_keys, running_loop
 from ..archive.pages import Pager
 from ..archive.parts import Archive, Part
-from ..archive.records import Head
+from ..archive.records import Head, served
 from ..caches import ThreadCache
 from ..plan.messages import Item
 from ..recall.search import Searcher
@@ -125,6 +125,7 @@ class Scope:
         if plain := {key: value for key, value in self.store.keys.items() if isinstance(value, str | int | UUID)}:
             engine.shared.last_keys.put(self.thread.id, None, plain)
         self.namespace: str = where.get("checkpoint_ns") or ""
+        self.named_id: str | None = where.get("checkpoint_id")
         self.state = self.thread.namespace(self.namespace)
         self.is_in_task = False
         """The caller is a node or a tool of a run on this very thread."""
@@ -141,7 +142,8 @@ class Scope:
         return Archive(self.store, self.thread.id, self.thread.notes, staged or ())
 
     def head(self, checkpoint_id: str | None = None) -> Head | None:
-        return Head.read(self.store, self.at(checkpoint_id), self.settings.channel, self.state.channel)
+        name, stored = self.settings.channel, self.store.get(self.at(checkpoint_id))
+        return Head.of(self.store, served(stored, name), name, self.state.channel) if stored else None
 
     def callers_list(self) -> list[Item]:
         """The list of the running graph whose task has this config, if any. To a subgraph, that is its parent's."""
@@ -198,15 +200,5 @@ class Scope:
 
     def report(self, reason: str, error: BaseException | None) -> Compaction:
         """The report of a compaction that did nothing, to be filled in."""
-        sizes: dict[str, Any] = dict.fromkeys(("messages_before", "messages_after", "tokens_before", "tokens_after"), 0)
-        return Compaction(
-            thread_id=self.thread.id,
-            checkpoint_ns=self.namespace,
-            time=datetime.now(UTC),
-            reason=reason,
-            strategy="",
-            seconds=0.0,
-            usage=None,
-            error=describe(error) if error else None,
-            **sizes,
-        )
+        why, now = describe(error) if error else None, datetime.now(UTC)
+        return Compaction(thread_id=self.thread.id, checkpoint_ns=self.namespace, time=now, reason=reason, error=why)

@@ -12,7 +12,9 @@ from ..archive.records import Head, Served, served
 from ..plan.messages import Item, are_identical, id_of
 from ..plan.standins import origin_of
 from .engine import Scope
-from .run import Run, task_in
+from .run import Run
+from .steps import Steps
+from .tasks import task_in
 from .threads import Loaded
 from .view import View
 
@@ -47,10 +49,10 @@ def load(scope: Scope, caller: Caller, stored: CheckpointTuple | None, found: Fo
     state.channel = caller.channel or state.channel
     state.stored_versions = dict(stored.checkpoint["channel_versions"]) if stored else {}
     if caller.loop:
-        Run(scope, caller.loop, found.served, view).join()
+        Steps(Run(scope, caller.loop, found.served, view)).join()
     elif caller.may_save_unjoined:
         outline, unfolded = found.served and found.served.outline, view.items if state.resends > 1 else ()
-        state.loaded = Loaded(view.summary and view.summary.item, outline, unfolded)
+        state.loaded = Loaded(view.summary, outline, unfolded)
     if not found.served:
         return None
     # A saver that buffers may return the config of the last save, whose run would take the new run's place.

@@ -33,6 +33,8 @@ class CompactionRequest(NamedTuple):
     overflow: Overflow | None = None
     asked: frozenset[Hashable] = frozenset()
     """The request that the run began with, while it goes on."""
+    takes_early_summary: bool = False
+    """The run has ended, and may have begun a summary below the trigger, which would otherwise go with the process."""
 
 
 class Gauge(NamedTuple):
@@ -150,6 +152,8 @@ def shortened(view: View, wanted: CompactionRequest, may_go_on: bool, threshold:
 
     With `may_go_on`, a view that is not at the bound yet is returned as it is, and a worker plans meanwhile.
     """
+    if wanted.takes_early_summary and not may_go_on:
+        view = _with_early_summary(view, wanted)
     is_trial = bool(wanted.overflow and not wanted.overflow.is_certain)
     for _ in range(ATTEMPTS):
         gauge = Gauge.of(view)
@@ -164,8 +168,7 @@ def shortened(view: View, wanted: CompactionRequest, may_go_on: bool, threshold:
     return view
 
 
-def with_early_summary(view: View, wanted: CompactionRequest) -> View:
-    """The view with the summary that its run began below the trigger, which would otherwise go with the process."""
+def _with_early_summary(view: View, wanted: CompactionRequest) -> View:
     if view.job.needs(running_loop()) or not can_take_effect(view.short):
         return view
     with view.job.planning(view.scope.store.loop):

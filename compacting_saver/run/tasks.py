@@ -4,25 +4,26 @@ the originals again, so that the graph's reducer, routers and result never see t
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from langchain_core.messages import RemoveMessage
+from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
-from ..adapter.calls import ModelCall, key_of
+from ..adapter.calls import CallWatcher, ModelCall, key_of
 from ..adapter.channels import map_lists, without_stale_event, written_to
 from ..adapter.names import TASKS
-from ..adapter.tasks import Node, Writes, handed_to_parent
+from ..adapter.tasks import Hooks, Node, Writes, handed_to_parent
 from ..archive.known import KnownFold
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.goal import Overflow
 from ..plan.messages import Item, are_identical, begins_with, id_of, ids_of, is_message, role_of
 from ..plan.standins import name_of
-from .engine import Scope
-from .models import Calls, Habits, share_sent
-from .saves import fold_of_payload
+from .engine import Engine
+from .models import Calls, share_sent
+from .run import Run, run_in
 from .shorten import overflow_in, size_of_request
-from .view import View
+from .view import View, fold_of_payload
 
 _MOST_RETRIES, _MOST_TRIALS = 4, 2
 _TOO_LONG = "Thread %r: node %r sent a model more than 1.25 times the trigger, from outside the short list. %s"
@@ -31,29 +32,6 @@ _CURE = (
     "Anything else, such as a nested list or a graph with checkpointer=False, the node has to shorten itself."
 )
 _CURE_FOR_OPTING_OUT = 'It has metadata={"compaction": False}; take that out, or shorten the list in the node.'
-
-
-class Host(Protocol):
-    """What a task needs of its run."""
-
-    scope: Scope
-    view: View
-    channel: str
-    recalled: Fold
-    reordered: Fold
-
-    @property
-    def live(self) -> list[Item]: ...
-
-    def written_by_task(self, written: list[Item]) -> None: ...
-
-    def unfold_for(self, written: list[Item]) -> None: ...
-
-    def learn(self) -> None: ...
-
-    def shorter_view(self, trial: View | None, overflow: Overflow) -> View | None: ...
-
-    def keep_trial(self, view: View) -> None: ...
 
 
 def _harmless[T](method: Callable[[Task, T], T]) -> Callable[[Task, T], T]:
@@ -69,7 +47,7 @@ def _harmless[T](method: Callable[[Task, T], T]) -> Callable[[Task, T], T]:
 
 
 class Task:
-    def __init__(self, run: Host, node: Node, habits: Habits) -> None:
+    def __init__(self, run: Run, node: Node) -> None:
         self.scope, self.node, self._run, self._name = run.scope, node, run, run.scope.settings.channel
         self._folds: list[Fold] = []
         """What has been done to the lists that the task holds, in order. Its writes are undone in reverse."""
@@ -82,9 +60,9 @@ class Task:
         """The writes that remove an archived message, by the `id` of what went to the router in their place."""
         self._known: list[KnownFold] = []
         self._verbatim: list[Item] | None = None
-        self.habits = habits
+        self.habits = run.models.habits_of(node)
         self._calls = Calls(self.habits, node.namespace, node.lists)
-        self.trial: View | None = None
+        self.trial = run.trial if run.trial and node.name == run.models.node_on_trial() else None
         """A shorter view that only this task gets. The run keeps it if the task succeeds."""
         self.overflow: Overflow | None = None
         """Why the task has failed, if a shorter list may cure that."""
@@ -95,6 +73,13 @@ class Task:
     def view(self) -> View:
         """The one whose short list the task gets."""
         return self.trial or self._run.view
+
+    def start(self) -> None:
+        """Put the task around its node."""
+        key, hooks = self.scope.engine.key, Hooks(self.read, self.write, self.finish, self.afinish)
+        self._run.after_unfolding(self._rewrite)
+        self.node.watch(CallWatcher(key, self.on_call))
+        self.node.intercept(hooks, {key: self._run, f"{key}.task": self})
 
     # Reading.
 
@@ -275,7 +260,7 @@ class Task:
         handed = written_to(self._name, handed_to_parent(error))
         return [*self._written, *self._undone(handed)] if handed else self._written
 
-    def rewrite(self) -> None:
+    def _rewrite(self) -> None:
         """Redo the writes so far, now that the state has its originals."""
         self.node.map_writes(self._run.channel, lambda v: self._undone_value(self._withheld.pop(id(v), v)))
 
@@ -294,3 +279,9 @@ class Task:
         """The view with any edit that the task made to the summary, and with the summaries of its subgraphs."""
         view = view.with_summary_from(self._stand_ins) if self._stand_ins else view
         return view.with_known_folds(self._known)
+
+
+def task_in(engine: Engine, config: RunnableConfig) -> Task | None:
+    """The task of a joined run that has this config."""
+    task: Task | None = config["configurable"].get(f"{engine.key}.task")
+    return task if run_in(engine, config, any_namespace=True) else None

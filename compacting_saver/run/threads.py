@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache
+
 from ..adapter.channels import Channel, is_per_call
+from ..archive.history import Summary
 from ..archive.known import KnownFold
 from ..archive.lineage import ArchiveNotes
 from ..archive.records import Outline
@@ -127,7 +129,7 @@ class Job:
 class Loaded(NamedTuple):
     """What a list had when it was loaded. The list that is saved next may have lost it."""
 
-    summary: Item | None = None
+    summary: Summary | None = None
     outline: Outline | None = None
     unfolded: Sequence[Item] = ()
     """The originals, if they were loaded for a caller that keeps sending them."""
@@ -197,21 +199,16 @@ class Thread:
 class Threads:
     def __init__(self, counter: TokenCounter) -> None:
         self._counter = counter
-        self._recent: OrderedDict[str, Thread] = OrderedDict()
+        self._recent: LRUCache[str, Thread] = LRUCache(MOST_THREADS)
         # A thread that a job is working on must stay the same object, with the same locks, however long ago it ran.
         self._in_use: weakref.WeakValueDictionary[str, Thread] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
     def get(self, thread_id: str, remember: bool = True) -> Thread:
         with self._lock:
-            if thread := self._recent.get(thread_id):
-                self._recent.move_to_end(thread_id)
-                return thread
-            thread = self._in_use.setdefault(thread_id, Thread(thread_id, self._counter))
+            thread = self._recent.get(thread_id) or self._in_use.setdefault(thread_id, Thread(thread_id, self._counter))
             if remember:
                 self._recent[thread_id] = thread
-            if len(self._recent) > MOST_THREADS:
-                self._recent.popitem(last=False)
             return thread
 
     def delete(self, thread_id: str) -> Thread | None:

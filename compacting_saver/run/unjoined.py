@@ -11,10 +11,8 @@ from ..adapter.names import ERROR, INTERRUPT
 from ..archive.history import summaries
 from ..plan.limits import BOUND
 from ..plan.messages import Item, are_identical
-from ..plan.standins import name_of
-from .between import Stopped, compact_after_stop
+from .between import Stopped, compact_after_stop, prune_as_it_goes
 from .engine import Scope
-from .requests import prune_as_it_goes
 from .shorten import CompactionRequest, Gauge, overflow_in, size_of_request
 from .threads import Loaded
 from .view import View
@@ -77,12 +75,12 @@ def _at_rest(
         state.resends += 1
     elif is_run and all(map(operator.is_, loaded.unfolded, items, strict=False)):
         state.resends = 0
-    view = view.up_to_date().with_outline(loaded.outline)
+    view = view.up_to_date().with_outline(loaded.outline).with_earlier_summaries(loaded.summary and loaded.summary.item)
     overflow = overflow_in(error, size_of_request(view)) if error else None
     wanted = CompactionRequest("overflow", overflow=overflow) if overflow else CompactionRequest()
     is_unsaved = is_unsaved or bool(view.fold.before) or not are_identical(view.items, items)
-    compact_after_stop(view, wanted, is_unsaved, Stopped(stopped_at, loaded=loaded))
-    prune_as_it_goes(view, name_of(loaded.summary) if loaded.summary else None, None)
+    compact_after_stop(Stopped(view, stopped_at), wanted, is_unsaved)
+    prune_as_it_goes(view, loaded.summary, None)
     state.loaded = Loaded()
     if not (scope.namespace or scope.thread.runs):
         scope.thread.end_turn(view.short)

@@ -8,7 +8,11 @@ import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from langgraph.types import Send
+
+from ..adapter.channels import map_lists
 from ..archive.history import (
     Summary,
     marks_of,
@@ -24,9 +28,11 @@ from ..archive.known import KnownFold, Shortening, known_in_archive
 from ..archive.parts import Archive, ArchiveError, Part
 from ..archive.records import Outline
 from ..plan.fold import NO_FOLD, Fold
+from ..plan.limits import Size
 from ..plan.messages import Item, are_same, begins_with, id_of, ids_of, leading_systems, lost_any
 from ..plan.meter import Meter
 from ..plan.standins import origin_of
+from ..plan.tokens import TokenCounter
 from .engine import Scope
 from .threads import Job
 
@@ -68,6 +74,11 @@ class View:
     def stored(self) -> list[Item]:
         """What the checkpoints hold."""
         return self.items if self.scope.settings.full_state else self.short
+
+    @functools.cached_property
+    def outline(self) -> Outline | None:
+        """The fold as it is stored beside a state that keeps every message."""
+        return Outline.of(self.fold) if self.scope.settings.full_state and self.fold.before else None
 
     @property
     def staged(self) -> list[Part]:
@@ -224,3 +235,30 @@ class View:
         """For when its compactions are stored. The known folds have had their chance, unless a summary is owed."""
         known = self.known if self.summary and self.summary.name.draft else ()
         return replace(self, archive=self.scope.archive(), unsaved=(), known=known) if self.unsaved else self
+
+
+def short_sends(sends: Sequence[Any], fold: Fold, scope: Scope) -> list[Any]:
+    """The `Send`s with each copy of the list shortened, except those for a node that has opted out."""
+
+    def short(items: list[Item]) -> list[Item]:
+        found = fold_of_payload(items, fold, scope)
+        return found.after if found else items
+
+    def is_shortened(send: Any) -> bool:
+        return bool(fold.before) and isinstance(send, Send) and send.node not in scope.state.opted_out
+
+    return [map_lists(send, None, short) if is_shortened(send) else send for send in sends]
+
+
+def fold_of_payload(items: list[Item], fold: Fold, scope: Scope) -> Fold | None:
+    """How `fold` shortens a list that a router sent to a node. None if it is to be left as it is.
+
+    The router may have filtered the graph's list, or added to it. Such a list is only shortened if it is over the
+    trigger by itself, since a short one may be a batch of old messages that the node is meant to work on.
+    """
+    part = fold.of_part(items)
+    if part is None or (whole := fold.moved_to(items)):
+        return part and whole
+    trigger = scope.limits.trigger
+    tokens = sum(map(TokenCounter().message, items)) if trigger.tightest.tokens else 0
+    return part if trigger.load(Size(len(items), tokens)) >= 1 else None

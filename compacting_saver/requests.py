@@ -1,31 +1,28 @@
-"""What a user can ask for: `history`, `compact`, `status`, `restore`, `erase` and `prune`.
+"""What a user can ask for: `history`, `search`, `compact`, `status`, `restore` and `erase`.
 
-A `checkpoint_id` names a past point. Without one, each works on the thread as it is now.
+A `checkpoint_id` in the config names a past point. Without one, each works on the thread as it is now.
 """
 
-from collections.abc import Collection, Sequence
+import copy
+from collections.abc import Iterable
 
-from ..adapter.channels import delta_counters, is_finished, pending_lists, written_to
-from ..adapter.checkpoints import values_of, will_be_loaded
-from ..adapter.names import START
-from ..archive.history import summaries, whole_history
-from ..archive.records import Head, served
-from ..archive.upkeep import build_in_erasures, drop_unreferenced_parts, heads_of, overwrite
-from ..plan.cut import groups_of, request_in
-from ..plan.messages import Item, are_same, id_of
-from ..plan.providers import claude_thinking, unbound
-from ..plan.standins import Name
-from ..reports import Compaction, Status, logger
-from .between import Stopped, commit, compact_head, view_of
-from .engine import Scope
-from .shorten import ATTEMPTS, CompactionRequest, Gauge, planning_for, shortened
-from .threads import Loaded
-from .view import View
-
-_FEW_PARTS = 16
+from .adapter.channels import is_finished, pending_lists, written_to
+from .adapter.checkpoints import values_of, will_be_loaded
+from .adapter.names import START
+from .archive.history import summaries, whole_history
+from .archive.records import Head, served
+from .archive.upkeep import heads_of, overwrite
+from .plan.cut import groups_of, request_in
+from .plan.messages import Item, are_same, id_of
+from .plan.providers import claude_thinking, unbound
+from .reports import Compaction, Status, from_log, logger
+from .run.between import commit, compact_head, view_of
+from .run.engine import Scope
+from .run.shorten import ATTEMPTS, CompactionRequest, Gauge, planning_for, shortened
+from .run.view import View
 
 
-def exact_head(scope: Scope, checkpoint_id: str | None) -> Head | None:
+def _exact_head(scope: Scope, checkpoint_id: str | None) -> Head | None:
     head = scope.head(checkpoint_id)
     if head and not head.is_exact:
         raise RuntimeError(
@@ -35,40 +32,53 @@ def exact_head(scope: Scope, checkpoint_id: str | None) -> Head | None:
     return head
 
 
-def list_at(scope: Scope, checkpoint_id: str | None) -> tuple[list[Item], object]:
+def _list_of(scope: Scope) -> tuple[list[Item], object]:
     """The list, and a value that changes whenever it does. A node gets its run's, which the store may not have yet."""
-    if not checkpoint_id and scope.is_in_task and (live := scope.callers_list()):
+    if not scope.named_id and scope.is_in_task and (live := scope.callers_list()):
         return live, object()
-    head = exact_head(scope, checkpoint_id)
+    head = _exact_head(scope, scope.named_id)
     return (head.items, head.version) if head else ([], None)
 
 
-def history(
-    scope: Scope, checkpoint_id: str | None, limit: int | None, before: str | None, skip_missing: bool
-) -> list[Item]:
-    check_limit(0 if limit is None else limit)
-    (items, version), missing = list_at(scope, checkpoint_id), list[str]() if skip_missing else None
+def history(scope: Scope, limit: int | None, before: str | None, skip_missing: bool) -> list[Item]:
+    _check_limit(0 if limit is None else limit)
+    (items, version), missing = _list_of(scope), list[str]() if skip_missing else None
     if limit is None and before is None:
         return whole_history(items, scope.archive(), missing)
     return scope.engine.shared.pager.page(items, version, scope.archive(), limit, before, missing) if items else []
 
 
-def check_limit(limit: object) -> None:
+def search(scope: Scope, query: str, limit: int) -> list[Item]:
+    _check_limit(limit)
+    if not isinstance(query, str):
+        raise TypeError(f"query={query!r} must be text")
+    found = scope.engine.shared.searcher.search(_list_of(scope)[0], scope.archive(), query, limit)
+    if found.missing:
+        message = "Thread %r has lost %d of its archive's parts, so search covers only what is left."
+        scope.reporter.warn_once(f"missing {scope.thread.id}", message, scope.thread.id, len(found.missing))
+    return [copy.deepcopy(hit.item) for hit in found.hits]
+
+
+def _check_limit(limit: object) -> None:
     if isinstance(limit, bool) or not isinstance(limit, int) or limit < 0:
         raise ValueError(f"limit={limit!r} must be a whole number, 0 or more")
 
 
-def compact(scope: Scope, checkpoint_id: str | None) -> Compaction | None:
+def compact(scope: Scope) -> Compaction | None:
     try:
-        done = compact_head(scope, CompactionRequest("manual"), Stopped(), checkpoint_id=checkpoint_id)
+        done = compact_head(scope, CompactionRequest("manual"), checkpoint_id=scope.named_id)
     except Exception as error:
         scope.report_fault("manual", error)
         raise
     return next(iter(done.reports), None) if done else None
 
 
-def short_list(scope: Scope, checkpoint_id: str | None) -> list[Item]:
-    head = exact_head(scope, checkpoint_id)
+def compactions(scope: Scope) -> list[Compaction]:
+    return from_log(scope.archive().read_log(), scope.thread.id, scope.namespace)
+
+
+def short_list(scope: Scope) -> list[Item]:
+    head = _exact_head(scope, scope.named_id)
     return _view_at(scope, head).short if head else []
 
 
@@ -81,13 +91,13 @@ def _view_at(scope: Scope, head: Head) -> View:
         if parent is None:
             break
         found = served(parent, scope.settings.channel)
-    view = view_of(scope, head, Loaded())
+    view = view_of(scope, head)
     fold = found.seen and found.seen.fold_of(view.items)
     return view.with_fold(fold) if fold else view
 
 
-def status(scope: Scope, checkpoint_id: str | None) -> Status | None:
-    head = exact_head(scope, checkpoint_id)
+def status(scope: Scope) -> Status | None:
+    head = _exact_head(scope, scope.named_id)
     if head is None:
         return None
     view = _view_at(scope, head)
@@ -103,11 +113,11 @@ def status(scope: Scope, checkpoint_id: str | None) -> Status | None:
     )
 
 
-def restore(scope: Scope, checkpoint_id: str | None, offline: bool) -> int:
-    thread, name = scope.thread, scope.settings.channel
+def restore(scope: Scope, offline: bool) -> int:
+    thread, name, checkpoint_id = scope.thread, scope.settings.channel, scope.named_id
     thread.forget_plans()
     for _ in range(ATTEMPTS):
-        head, archive = exact_head(scope, checkpoint_id), scope.archive()
+        head, archive = _exact_head(scope, checkpoint_id), scope.archive()
         originals = whole_history(head.items, archive) if head else []
         if head is None or are_same(originals, head.items):
             return len(originals)
@@ -131,20 +141,24 @@ def _without_stale_thinking(items: list[Item]) -> list[Item]:
     return [unbound(item) if i < turn and claude_thinking(item) else item for i, item in enumerate(items)]
 
 
-def erase(scope: Scope, ids: Collection[str]) -> list[str]:
+def erase(scope: Scope, ids: Iterable[str] | str) -> list[str]:
     """Erase from the root graph's list, and from each subgraph's that a later run may hand back."""
-    thread = scope.thread
+    thread, named = scope.thread, list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+    if not all(isinstance(each, str) for each in named):
+        raise TypeError("ids must be a list of message ids, such as [message.id]")
+    if scope.named_id and (head := scope.head()) and head.version[0] != scope.named_id:
+        raise ValueError(f"erase works on the thread as it is now; leave checkpoint_id={scope.named_id!r} out")
     if thread.runs:
         raise RuntimeError(f"a run on thread {thread.id!r} would bring the messages back; erase once it has ended")
     heads = heads_of(scope.store.verbatim().everything_in(thread.id))
     namespaces = sorted({"", scope.namespace, *(name for name, saved in heads.items() if will_be_loaded(saved, heads))})
     for namespace in namespaces:  # so that a refusal leaves all of them as they were
-        if head := exact_head(scope.within(namespace), None):
-            _refuse_if_pending(scope, head, set(ids))
+        if head := _exact_head(scope.within(namespace), None):
+            _refuse_if_pending(scope, head, set(named))
     erased: dict[str, None] = {}
     thread.forget_plans()
     for namespace in namespaces:
-        erased |= dict.fromkeys(_erase_from(scope.within(namespace), {*ids, *erased}))
+        erased |= dict.fromkeys(_erase_from(scope.within(namespace), {*named, *erased}))
     scope.engine.forget(thread.id)
     if erased and not scope.store.can_prune:
         message = (
@@ -159,7 +173,7 @@ def _erase_from(scope: Scope, ids: set[str]) -> list[str]:
     erased: list[str] = []
     written: list[Item] | None = None
     for _ in range(ATTEMPTS):
-        head = exact_head(scope, None)
+        head = _exact_head(scope, None)
         # Of two processes' records the first stands, so ours is read back.
         if head is None or (written is not None and are_same(written, head.items)):
             return erased
@@ -193,56 +207,3 @@ def _refuse_if_pending(scope: Scope, head: Head, ids: set[str]) -> None:
         raise RuntimeError(
             f"a task that waits in thread {scope.thread.id!r} holds these messages; finish its run first"
         )
-
-
-def prune(scope: Scope, sweep: bool = True) -> None:
-    """Keep the thread's latest checkpoints. With `sweep`, which reads the archive, drop the unused parts too."""
-    store, thread = scope.store, scope.thread
-    if not _is_safe_to_prune(scope):
-        return
-    with thread.writing:
-        store.prune(thread.id)
-        if not sweep:
-            return
-        left = store.verbatim().everything_in(thread.id)
-        if build_in_erasures(store, left):
-            store.prune(thread.id)
-            left = store.verbatim().everything_in(thread.id)
-        has_other_runs = any(run.scope is not scope for run in list(thread.runs))
-        if not has_other_runs and drop_unreferenced_parts(scope.archive(), left):
-            store.prune(thread.id)
-            scope.engine.forget(thread.id)
-
-
-def _is_safe_to_prune(scope: Scope) -> bool:
-    head = None if scope.store.prunes_delta_channels else scope.store.verbatim().get(scope.at())
-    if head and delta_counters(head.metadata):
-        message = "prune skips threads with a DeltaChannel, which %s might lose; call inner.prune if it cannot."
-        scope.reporter.warn_once("prune", message, type(scope.store.saver).__name__)
-        return False
-    return True
-
-
-def prune_as_it_goes(view: View, loaded: Name | None, steps: Sequence[int] | None) -> None:
-    """Prune for `time_travel=False`, after a run that took these `steps` and began under the summary `loaded`."""
-    scope = view.scope
-    if scope.settings.time_travel or scope.namespace:
-        return
-    summary = view.summary
-    # Parts lose their use only when the list is cleared, or an archived message is edited.
-    sweep = bool(loaded and not (summary and view.archive.descends(summary.name, loaded)))
-    # A prune visits every part, so an old thread is pruned that much less often, and a turn's share stays the same.
-    # The period is a power of two, since one that grew with each part could keep missing the step's number.
-    parts = summary.name.depth if summary else 0
-    period = 2 ** (parts.bit_length() - 1) if parts > _FEW_PARTS else 1
-    if steps and not sweep and not any(step % period == 0 for step in steps):
-        return
-
-    def work() -> None:
-        with scope.logging_faults("was not pruned this time"):
-            prune(scope, sweep)
-
-    if scope.settings.background:
-        scope.in_background(scope.thread.job("prune"), work, may_queue=True)
-    else:
-        work()
