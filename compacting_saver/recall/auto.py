@@ -37,18 +37,12 @@ def _request(items: Sequence[Item], archive: Archive) -> list[int]:
     return [places[i] for i in request_in([items[i] for i in places], running=True)]
 
 
-def _mark(items: Sequence[Item], request: list[int]) -> str:
-    return checksum(id_of(items[request[-1]]) or mark_of(items[request[-1]]))
-
-
-def _is_answered(items: Sequence[Item], request: list[int]) -> bool:
-    return "assistant" in map(role_of, items[request[-1] :])
-
-
 def turn_under_way(items: Sequence[Item], archive: Archive) -> str | None:
     """Identifies the request that is being worked on, once a model has replied to it."""
     request = _request(items, archive)
-    return _mark(items, request) if request and _is_answered(items, request) else None
+    if not request or "assistant" not in map(role_of, items[request[-1] :]):
+        return None
+    return checksum(id_of(items[request[-1]]) or mark_of(items[request[-1]]))
 
 
 class Recaller:
@@ -69,11 +63,10 @@ class Recaller:
         if not (named and request) or any((name := name_of(item)) and name.note == _NOTE for item in short):
             return NO_FOLD
         at, query = request[0], "\n".join(text_of(short[i]) for i in request)
-        turn, is_under_way = _mark(short, request), _is_answered(short, request)
-        if self._passages[0] != (turn, query) or not is_under_way:
-            during = turn if is_under_way else None
-            hits = [] if is_small_talk(query) else self._hits(items, fold, short, at, query, during, archive)
-            self._passages = (turn, query), self._quoted(hits)
+        asked, turn = (id_of(short[request[-1]]), query), turn_under_way(short, archive)
+        if self._passages[0] != asked or not turn:
+            hits = [] if is_small_talk(query) else self._hits(items, fold, short, at, query, turn, archive)
+            self._passages = asked, self._quoted(hits)
         text, name = self._passages[1], Name(named[0], archive.seal, note=_NOTE)
         notes = [stand_in(short, text, name), stand_in(short, ACKNOWLEDGEMENT, name._replace(note="read"), "assistant")]
         notes = notes if text else []
@@ -95,12 +88,12 @@ class Recaller:
                     break
                 key, later = part.previous, later + len(part.messages)
             if summary_of(items, archive):
-                hits = self._searcher.search_archived(short, archive, key, query, _MOST_HITS)
+                hits = self._searcher.search_among(origin_of(short), archive, query, _MOST_HITS, until=key)
             elif evicted := [items[i] for i in fold.evicted[: len(fold.evicted) - later]]:
-                hits = self._searcher.search_among(evicted, archive, query, _MOST_HITS)
+                hits = self._searcher.search_among(origin_of(evicted), archive, query, _MOST_HITS, items=evicted)
         # What was cut from a message that is still in view, such as the document that the request follows up on.
         cut = [item for item in short[:at] if reference_of(item)]
-        found = self._searcher.search_among(cut, archive, query, 2, f"cut {origin_of(short)}") if cut else []
+        found = self._searcher.search_among(f"cut {origin_of(short)}", archive, query, 2, items=cut) if cut else []
         recent = [hit._replace(position=10**9 + hit.position, later=()) for hit in found if hit.passages]
         return [hit for hit in (*recent, *hits) if not is_note(hit.item, archive)]
 

@@ -9,7 +9,6 @@ import unicodedata
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from typing import NamedTuple
 
 from ..plan.words import COMMON, UNSPACED_RUN, folded, pairs
 
@@ -57,74 +56,65 @@ def query_terms(query: str) -> list[str]:
     return ([term for term in terms if term not in _COMMON_STEMS] or terms)[:MOST_TERMS]
 
 
-class Match(NamedTuple):
-    position: int
-    passages: list[range]
-    """Where in the message's text it matches, best first. Empty for one that is only next to a match."""
-
-
 class Index:
     """Messages are added in order, and taken back from the end."""
 
     def __init__(self) -> None:
+        self._texts: list[str] = []
         self._postings: dict[str, array[int]] = {}
         """For each term, the passages that hold it: each as its number times 16, plus how often it does."""
         self._spans: list[range] = []
         self._owners: array[int] = array("i")
+        """For each passage, the number of its message."""
         self._ends: array[int] = array("q", [0])
         """How many terms the passages before each hold."""
-        self._firsts: array[int] = array("i", [0])
-        self._lengths: array[int] = array("i")
         self.size = 0
 
-    def __len__(self) -> int:
-        return len(self._lengths)
-
     def add(self, text: str) -> None:
-        postings = self._postings
         for span in _passages(text):
             terms, number = terms_of(text[span.start : span.stop]), len(self._spans) << 4
             for term, count in Counter(terms).items():
-                if term not in postings:
-                    postings[term] = array("i")
+                if term not in self._postings:
+                    self._postings[term] = array("i")
                     self.size += 150
-                postings[term].append(number + (count if count < 16 else 15))
+                self._postings[term].append(number + (count if count < 16 else 15))
             self._spans.append(span)
-            self._owners.append(len(self._lengths))
+            self._owners.append(len(self._texts))
             self._ends.append(self._ends[-1] + len(terms))
-        self._firsts.append(len(self._spans))
-        self._lengths.append(len(text))
+        self._texts.append(text)
         self.size += 1000 + 2 * len(text)
 
-    def pop(self, text: str) -> None:
-        """Take back the last message, whose text this is."""
-        self._firsts.pop()
-        self._lengths.pop()
-        first = self._firsts[-1]
+    def pop(self) -> None:
+        """Take back the last message."""
+        text = self._texts.pop()
+        first = bisect_left(self._owners, len(self._texts))
         for term in {term for span in self._spans[first:] for term in terms_of(text[span.start : span.stop])}:
             del self._postings[term][bisect_left(self._postings[term], first << 4) :]
         del self._spans[first:], self._owners[first:], self._ends[first + 1 :]
         self.size -= 1000 + 2 * len(text)
 
-    def ranked(self, query: str, limit: int, among: int | None = None) -> list[Match]:
-        """Of the first `among` messages, as if there were no others."""
-        among = len(self) if among is None else min(among, len(self))
+    def ranked(self, query: str, limit: int, among: int) -> dict[int, list[range]]:
+        """Rank the first `among` messages, as if there were no others.
+
+        Each comes with the places in its text that match, best first. One that is only next to a match has none.
+        """
         by_message: dict[int, list[int]] = {}
-        scores = self._scores(query_terms(query), self._firsts[among])
+        scores = self._scores(query_terms(query), bisect_left(self._owners, among))
         for _, passage in heapq.nlargest(max(limit, _SHARING) * 3, zip(scores.values(), scores, strict=True)):
             by_message.setdefault(self._owners[passage], []).append(passage)
         # A very long message matches almost anything somewhere.
-        own = {
-            at: scores[best[0]] * min(1, _USUAL_LENGTH / self._lengths[at]) ** 0.15 for at, best in by_message.items()
-        }
+        own = {at: scores[best[0]] * self._brevity(at) ** 0.15 for at, best in by_message.items()}
         totals = dict(own)
         for at in heapq.nlargest(max(limit, _SHARING), own, key=own.__getitem__):
             for offset, share in _NEIGHBOURS.items():
-                if 0 <= at + offset < among and (length := self._lengths[at + offset]):
-                    share *= min(1, _USUAL_LENGTH / length) ** 0.5  # or a wordy reply would bury the user's turn
+                if 0 <= at + offset < among and self._texts[at + offset]:
+                    share *= self._brevity(at + offset) ** 0.5  # or a wordy reply would bury the user's turn
                     totals[at + offset] = totals.get(at + offset, 0) + own[at] * share
         best = heapq.nlargest(limit, totals, key=lambda at: (totals[at], at))
-        return [Match(at, [self._spans[passage] for passage in by_message.get(at, ())]) for at in best]
+        return {at: [self._spans[passage] for passage in by_message.get(at, ())] for at in best}
+
+    def _brevity(self, at: int) -> float:
+        return min(1, _USUAL_LENGTH / len(self._texts[at]))
 
     def _scores(self, terms: list[str], passages: int) -> dict[int, float]:
         found = [(bisect_left(p, passages << 4), term) for term in terms if (p := self._postings.get(term))]

@@ -25,7 +25,7 @@ class Hit(NamedTuple):
     item: Item
     text: str
     """As it was indexed."""
-    passages: list[range]
+    passages: Sequence[range] = ()
     later: Sequence[Hit] = ()
     """What the user said afterwards that may correct it."""
 
@@ -50,12 +50,6 @@ def _text(item: Item) -> str:
     return "\n".join(filter(None, [text, *(f"{tool}({readable(to_json(args))})" for tool, args in calls)]))
 
 
-def _with_name(text: str, item: Item) -> str:
-    """Add the speaker's name. It comes last, so that the passages' places are those in `text`."""
-    role, name = speaker_of(item)
-    return f"{text}\n{name}" if name and role != "tool" else text
-
-
 class _ThreadIndex:
     """The archived messages, and after them those of the list as it was at the last search."""
 
@@ -65,19 +59,22 @@ class _ThreadIndex:
 
     def _start_over(self) -> None:
         self.index, self.missing = Index(), list[str]()
-        self.items: list[Item] = []
-        self._texts: list[str] = []
+        self.messages: list[Hit] = []
         self._corrections: dict[int, set[str]] = {}
         """The places and terms of the user's messages that look like corrections."""
         self._listed: list[Item] = []
-        """As the list holds them, where `items` has their originals."""
+        """As the list holds them, where `messages` has their originals."""
         self.counts: dict[str | None, int] = {None: 0}
         """For each part that is indexed, how many messages there are up to its end."""
         self._top: str | None = None
 
-    def follow_archive(self, key: str | None, archive: Archive) -> None:
-        if key == self._top:
-            return
+    def follow(self, key: str | None, items: Sequence[Item], archive: Archive) -> None:
+        """Hold the parts up to `key`, and then `items`."""
+        if key != self._top:
+            self._follow_archive(key, archive)
+        self._follow_list(items, archive)
+
+    def _follow_archive(self, key: str | None, archive: Archive) -> None:
         parts: list[Part] = []
         missing: list[str] = []
         for part in archive.chain(key, missing):
@@ -86,53 +83,50 @@ class _ThreadIndex:
                 break
         else:
             self._start_over()  # another branch, or the same after an edit
-        self.follow_list([], archive)
+        self._follow_list([], archive)
         revised = {id_of(item): item for part in reversed(parts) for item in part.revised}
         for part in reversed(parts):
             for item in part.messages:
                 self._add(original(revised.get(id_of(item), item), archive, missing))
-            self.counts[part.key] = len(self.items)
+            self.counts[part.key] = len(self.messages)
         self._top, self.missing = key, [*dict.fromkeys([*self.missing, *missing])]
-        self.counts[key] = len(self.items)
+        self.counts[key] = len(self.messages)
 
-    def follow_list(self, items: Sequence[Item], archive: Archive) -> None:
+    def _follow_list(self, items: Sequence[Item], archive: Archive) -> None:
         same = 0
         while same < min(len(items), len(self._listed)) and is_same(items[same], self._listed[same]):
             same += 1
         while len(self._listed) > same:
             self._listed.pop()
-            self.index.pop(_with_name(self._texts.pop(), self.items.pop()))
-            self._corrections.pop(len(self.items), None)
+            self.index.pop()
+            self._corrections.pop(self.messages.pop().position, None)
         for item in items[same:]:
             self._add(original(item, archive, self.missing))
             self._listed.append(item)
 
     def _add(self, item: Item) -> None:
-        text = _text(item)
-        if speaker_of(item)[0] == "user" and CORRECTION.search(text[:PASSAGE_LENGTH]):
-            self._corrections[len(self.items)] = {*weighted_terms(text[:PASSAGE_LENGTH])}
-        self.items.append(item)
-        self._texts.append(text)
-        self.index.add(_with_name(text, item))
+        at, text = len(self.messages), _text(item)
+        role, name = speaker_of(item)
+        if role == "user" and CORRECTION.search(text[:PASSAGE_LENGTH]):
+            self._corrections[at] = {*weighted_terms(text[:PASSAGE_LENGTH])}
+        self.messages.append(Hit(at, item, text))
+        # The speaker's name comes last, so that the passages' places are those in `text`.
+        self.index.add(f"{text}\n{name}" if name and role != "tool" else text)
 
-    def _hit(self, at: int, passages: Sequence[range] = (), later: Sequence[int] = ()) -> Hit:
-        return Hit(at, self.items[at], self._texts[at], [*passages], [*map(self._hit, later)])
-
-    def ranked(self, query: str, limit: int, among: int | None = None) -> list[Hit]:
-        end, hits = len(self.items) if among is None else among, list[Hit]()
-        corrections = [(at, terms) for at, terms in self._corrections.items() if at < end][-200:]
-        for at, passages in self.index.ranked(query, limit, end):
-            replies = [i for i in range(at + 1, min(at + 5, end)) if role_of(self.items[i]) == "user"]
-            terms = {*weighted_terms(self._texts[at][passages[0].start : passages[0].stop])} if passages else set()
+    def ranked(self, query: str, limit: int, among: int) -> list[Hit]:
+        messages, hits = self.messages, list[Hit]()
+        corrections = [(at, terms) for at, terms in self._corrections.items() if at < among][-200:]
+        for at, passages in self.index.ranked(query, limit, among).items():
+            replies = [i for i in range(at + 1, min(at + 5, among)) if role_of(messages[i].item) == "user"]
+            terms = {*weighted_terms(messages[at].text[passages[0].start : passages[0].stop])} if passages else set()
             # A correction follows at once, or repeats a third of its words. The best match gets the next reply anyway.
-            later = [i for i in replies if i in self._corrections or (not hits and i == replies[0])]
-            later += [i for i, own in corrections if i > at and 3 * len(terms & own) >= max(1, len(own))]
-            hits.append(self._hit(at, passages, sorted({*later})[-3:]))
+            later = {i for i in replies if i in self._corrections or (not hits and i == replies[0])}
+            later |= {i for i, own in corrections if i > at and 3 * len(terms & own) >= max(1, len(own))}
+            hits.append(messages[at]._replace(passages=passages, later=[messages[i] for i in sorted(later)[-3:]]))
         return hits
 
     def named(self, handle: str) -> list[Hit]:
-        hits = map(self._hit, range(len(self.items)))
-        return [hit for hit in hits if hit.handle == handle or hit.handle.lower() == folded(handle)][-1:]
+        return [hit for hit in self.messages if hit.handle == handle or hit.handle.lower() == folded(handle)][-1:]
 
 
 class Searcher:
@@ -148,32 +142,23 @@ class Searcher:
             items = whole_history(items, archive, missing)
         summary = summary_of(items, archive)
         listed = [item for item in items if not (summary and item is summary.item) and not is_note(item, archive)]
-        with self._index_of(items, archive) as index:
-            index.follow_archive(summary.name.key if summary else None, archive)
-            index.follow_list(listed, archive)
-            hits = (by_handle and " " not in query and index.named(query)) or index.ranked(query, limit)
-            return Found(hits, [*missing, *index.missing])
+        with self._index_of(archive, origin_of(items)) as index:
+            index.follow(summary.name.key if summary else None, listed, archive)
+            named = index.named(query) if by_handle and " " not in query else []
+            return Found(named or index.ranked(query, limit, len(index.messages)), [*missing, *index.missing])
 
-    def search_archived(
-        self, items: Sequence[Item], archive: Archive, until: str | None, query: str, limit: int
+    def search_among(
+        self, name: str, archive: Archive, query: str, limit: int, until: str | None = None, items: Sequence[Item] = ()
     ) -> list[Hit]:
-        """Among the parts up to `until`, however far the thread has gone on since."""
-        with self._index_of(items, archive) as index:
-            if until not in index.counts:
-                index.follow_archive(until, archive)
-            return index.ranked(query, limit, index.counts[until])
-
-    def search_among(self, items: Sequence[Item], archive: Archive, query: str, limit: int, key: str = "") -> list[Hit]:
-        """Search the originals of `items` alone. With a `key`, they have an index apart from the history's."""
-        with self._index_of(items, archive, key) as index:
-            index.follow_archive(None, archive)
-            index.follow_list(items, archive)
-            return index.ranked(query, limit)
+        """Search only the parts up to `until` and the originals of `items`, in the index of this `name`."""
+        with self._index_of(archive, name) as index:
+            if items or until not in index.counts:  # otherwise it has them, however far the thread has gone on since
+                index.follow(until, items, archive)
+            return index.ranked(query, limit, index.counts[until] + len(items))
 
     @contextlib.contextmanager
-    def _index_of(self, items: Sequence[Item], archive: Archive, key: str = "") -> Iterator[_ThreadIndex]:
-        origin = key or origin_of(items)
-        index = self.cache.get(archive.thread_id, origin) or _ThreadIndex()
+    def _index_of(self, archive: Archive, name: str) -> Iterator[_ThreadIndex]:
+        index = self.cache.get(archive.thread_id, name) or _ThreadIndex()
         with index.lock:
             yield index
-        self.cache.put(archive.thread_id, origin, index)
+        self.cache.put(archive.thread_id, name, index)
