@@ -1,7 +1,7 @@
 """From a list and a goal to a plan: runs the strategies, and has `Digest` stand in for one that fails."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from langchain_core.messages import BaseMessage
@@ -180,9 +180,8 @@ class Planner:
         # A request that no model has answered led to nothing in the span, and a node may yet redact it.
         reply = max((i for i, item in enumerate(self._items) if is_reply(item)), default=0)
         request = [i for i in sorted(self._layout.request) if i < reply]
-        summary = strategy.write(
-            writer, previous, [*map(as_message, unread)], [self._messages[i] for i in request], span
-        )
+        span = replace(span, summary=previous, messages=[*map(as_message, unread)])
+        summary = strategy.write(writer, span, [self._messages[i] for i in request])
         self._plan.shown = [self._items[i] for i in request]
         return summary
 

@@ -4,13 +4,13 @@ import html
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
 from ..plan.content import full_text_of, speaker_of, text_of, unsaid
 from ..plan.goal import USUAL_SUMMARY
-from ..plan.messages import changed, speakers
+from ..plan.messages import calls_of, changed, speakers
 from ..plan.refusals import refusal_by_words
 from ..plan.tokens import clip
 from .answers import NoSummary, check_not_echo
@@ -54,39 +54,30 @@ _SMALLEST_REQUEST = 200
 class Summarize:
     """Have the saver's `summarizer`, or else its `model`, write the summary."""
 
-    def write(
-        self,
-        writer: SummaryWriter,
-        previous: str,
-        messages: Sequence[BaseMessage],
-        request: Sequence[BaseMessage],
-        span: Span,
-    ) -> str:
+    def write(self, writer: SummaryWriter, span: Span, request: Sequence[BaseMessage]) -> str:
         """`request` is what the user asked for, which stays in the list and is only read as context."""
         room, count = min(span.max_tokens, max(USUAL_SUMMARY, span.max_tokens // 2)), span.count  # writing is slow
-        summary, beside = split_summary(previous)
+        summary, beside = split_summary(span.summary)
         keeps_lines = writer.prompt == DEFAULT_PROMPT  # whoever wrote their own has chosen what to leave out
         writer.room = room
-        if messages:
-            so_far = summary if summary and keeps_lines else previous
-            shared = _from_shared_request(writer, so_far, messages, room) if keeps_lines else None
-            summary = clip(shared, room, count) if shared else _read(writer, so_far, messages, request, room, count)
+        if span.messages:
+            to_read = replace(span, summary=summary if summary and keeps_lines else span.summary, max_tokens=room)
+            shared = _from_shared_request(writer, to_read) if keeps_lines else None
+            summary = shared or _read(writer, to_read, request)
         if not keeps_lines:
-            return clip(summary or previous, room, count)
+            return clip(summary or span.summary, room, count)
         # A summary that fills its room gives up a third of it.
         spare = max(min(room - count(summary), _TOKENS_BESIDE), room // 3) - count(BESIDE) - 3
-        lines = essentials(f"{BESIDE}\n{beside}", messages, spare, count)
+        lines = essentials(f"{BESIDE}\n{beside}", span.messages, spare, count)
         beside = f"\n\n{BESIDE}\n{lines}" if lines else ""
         return clip(summary, room - count(beside) - bool(lines), count) + beside
 
 
-def _from_shared_request(
-    writer: SummaryWriter, previous: str, messages: Sequence[BaseMessage], room: int
-) -> str | None:
+def _from_shared_request(writer: SummaryWriter, span: Span) -> str | None:
     """The summary that the agent's last request gives when it is sent again. None if a request of our own is needed."""
-    if not (writer.shared and writer.shared.holds(previous, messages)):
+    if not (writer.shared and writer.shared.holds(span.summary, span.messages)):
         return None
-    instruction = HumanMessage(_AFTER_A_REQUEST.format(max_words=_most_words(room)))
+    instruction = HumanMessage(_AFTER_A_REQUEST.format(max_words=_most_words(span.max_tokens)))
     try:
         answer = writer([*writer.shared.messages, instruction], writer.shared.options)
         check_not_echo(answer, DEFAULT_PROMPT)
@@ -95,23 +86,16 @@ def _from_shared_request(
     except Exception:
         return None
     writer.has_shared = True
-    return _as_prose(answer)
+    return clip(_as_prose(answer), span.max_tokens, span.count)
 
 
-def _read(
-    writer: SummaryWriter,
-    so_far: str,
-    messages: Sequence[BaseMessage],
-    request: Sequence[BaseMessage],
-    room: int,
-    count: Callable[[str], int],
-) -> str:
+def _read(writer: SummaryWriter, span: Span, request: Sequence[BaseMessage]) -> str:
     """Have the writer merge the messages into the summary so far, in as many requests as that takes."""
-    unread = deque(
-        _Entry(message, role, tool or name, text, count(text) + 12)
-        for message, (_, tool) in zip(messages, speakers(messages), strict=True)
-        for text, (role, name) in [(full_text_of(message), speaker_of(message))]
-    )
+    so_far, room, count = span.summary, span.max_tokens, span.count
+    unread = deque[_Entry]()
+    for message, (_, tool) in zip(span.messages, speakers(span.messages), strict=True):
+        text, (role, name) = full_text_of(message), speaker_of(message)
+        unread.append(_Entry(message, role, tool or name, text, count(text) + 12))
     limit = writer.request_tokens
     while unread:
         asked = clip("\n".join(map(text_of, request)), limit // 4, count)
@@ -154,15 +138,13 @@ class _Entry:
 
     def split(self, tokens: int, count: Callable[[str], int]) -> Iterator[_Entry]:
         length = max(1, len(self.text) * tokens * 9 // (self.tokens * 10))
+        bare = changed(self.message, tool_calls=[], invalid_tool_calls=[]) if calls_of(self.message) else self.message
         start = 0
         while start < len(self.text):
             space = self.text.rfind(" ", start + length // 2, start + length)
             end = space + 1 if space >= 0 and start + length < len(self.text) else start + length
             text, start = self.text[start:end], end
-            calls: dict[str, list[None]] = (
-                {"tool_calls": [], "invalid_tool_calls": []} if self.role == "assistant" else {}
-            )
-            yield _Entry(changed(self.message, content=text, **calls), self.role, self.name, text, count(text) + 12)
+            yield _Entry(changed(bare, content=text), self.role, self.name, text, count(text) + 12)
 
 
 def _is_refused_for_size(error: Exception) -> bool:

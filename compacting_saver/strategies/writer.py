@@ -72,14 +72,13 @@ class Summarizer:
     def __init__(
         self, writer: Any, prompt: str, prefix: str, timeout: float | None, window: int | None, trigger: Trigger
     ) -> None:
-        chat = chat_model_in(writer)
+        self.chat = chat_model_in(writer)
         self.runnable: Runnable[Any, Any] = writer if isinstance(writer, Runnable) else RunnableLambda(writer)
-        self.prompt, self.prefix, self.timeout = prompt if chat else None, prefix, timeout
+        self.prompt, self.prefix, self.timeout = prompt if self.chat else None, prefix, timeout
         # With no window to go by, a model that serves this graph can read about a trigger's worth.
         guess = max(4000, (trigger.tightest.tokens or DEFAULT_TOKENS) * 5 // 4)
         self.request_tokens = window * 3 // 4 if window else guess
-        self.only_async = _is_only_async(self.runnable)
-        self.chat = chat
+        self.only_async = isinstance(self.runnable, RunnableLambda) and not hasattr(self.runnable, "func")
         self.hung: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
@@ -132,7 +131,7 @@ class SummaryWriter:
             listener.is_abandoned = True
 
     def _invoke(self, runnable: Runnable[Any, Any], messages: list[BaseMessage], listener: _Listener) -> Any:
-        timeout, started, chat = self._summarizer.timeout, time.monotonic(), chat_model_in(runnable)
+        timeout, started, chat = self._summarizer.timeout, time.monotonic(), self._summarizer.chat
         config: RunnableConfig = {**self._config, "callbacks": [listener, *self._handlers] if chat else self._handlers}
 
         def check() -> None:
@@ -149,7 +148,7 @@ class SummaryWriter:
         if has_async and self._loop and self._loop.is_running():
             with contextlib.suppress(LoopStopped):
                 return on_loop(self._loop, runnable.ainvoke(messages, config), check)
-        invoke = runnable.ainvoke if _is_only_async(runnable) else runnable.invoke
+        invoke = runnable.ainvoke if self._summarizer.only_async else runnable.invoke
         return self._on_own_thread(lambda: _awaited(invoke(messages, config)), check)
 
     def _on_own_thread(self, call: Callable[[], Any], check: Callable[[], None]) -> Any:
@@ -167,10 +166,6 @@ class SummaryWriter:
             hung.add(thread)
             raise
         return future.result()
-
-
-def _is_only_async(runnable: Runnable[Any, Any]) -> bool:
-    return isinstance(runnable, RunnableLambda) and not hasattr(runnable, "func")
 
 
 def _set_to_stream(runnable: Any) -> Any:
