@@ -83,18 +83,17 @@ def _is_between_two_people(messages: Sequence[BaseMessage]) -> bool:
 class _Choice:
     """Fills the room with excerpts. Each kind, in turn, gets first pick of a share of what is left."""
 
-    def __init__(self, lines: Iterable[Line], tokens: int) -> None:
-        self._lines, self.left = [*lines], tokens - 2
-        self._places = {line: i for i, line in enumerate(self._lines)}
+    def __init__(self, lines: list[Line], tokens: int) -> None:
+        self._lines, self.left = lines, tokens - 2
         self._chosen: dict[Line, set[int | str]] = {}
         self._order: list[Excerpt] = []
         self._known: set[str] = set()
         self._last_call = {key: line for line in self._lines if line.kind == CALL for key in (line.label, line.tool)}
         short = [line for line in self._lines if line.kind in ("user", "system") and len(line.text) <= _SHORT_MESSAGE]
         said = [(line, i) for line in short for i in line.indexes if line.states(i)]
-        rules = {line.pieces[i]: (line, i) for line, i in said if line.states(i, cues.RULE)}
-        self._rules = sorted(rules.values(), key=self._order_of)
-        self._last_mention = {term: (line, i) for line, i in said for term in weighted_terms(line.pieces[i])}
+        rules = {line.pieces[i]: (line.place, i) for line, i in said if line.states(i, cues.RULE)}
+        self._rules = sorted(rules.values())
+        self._last_mention = {term: (line.place, i) for line, i in said for term in weighted_terms(line.pieces[i])}
         self._uses = Counter(term for line in self._newest("user", "assistant") for term in weighted_terms(line.text))
 
     def take(self, excerpts: Iterable[Excerpt], share: float = 1.0) -> None:
@@ -118,7 +117,7 @@ class _Choice:
 
     def _size(self, lines: Iterable[Line], wanted: dict[Line, set[int | str]]) -> int:
         """Count the tokens of `lines`, and of the marks around them, if `wanted` were taken too."""
-        places = {self._places[line] + offset for line in lines for offset in (-1, 0)} - {-1}
+        places = {line.place + offset for line in lines for offset in (-1, 0)} - {-1}
         chosen = ChainMap(wanted, self._chosen)
         return sum(estimate(row) + 1 for place in places for row in self._rows(place, chosen))
 
@@ -143,7 +142,7 @@ class _Choice:
 
     def _later(self, line: Line, parts: Collection[int | str]) -> Iterator[tuple[Line, Collection[int | str]]]:
         """Yield what these parts would mislead without: later outcomes, later rules, the last word on their subject."""
-        place = self._places[line]
+        place = line.place
         if line.kind == CALL:
             calls = {self._last_call[line.label]} - ({line} if len(line.text) > _SHORT_RESULT else set())
             if line.is_troubled:  # the retry may have had other arguments
@@ -152,15 +151,12 @@ class _Choice:
             yield from ((call, _outcome(call)) for call in calls)
         for i in (i for i in parts if isinstance(i, int) and line.kind in ("user", "system")):
             if is_rule := line.states(i, cues.RULE):
-                newer = bisect_right(self._rules, (place, i), key=self._order_of)
-                yield from ((other, [j]) for other, j in self._rules[newer:])
+                newer = self._rules[bisect_right(self._rules, (place, i)) :]
+                yield from ((self._lines[other], [j]) for other, j in newer)
             for term in weighted_terms(line.pieces[i]) if is_rule or line.states(i, cues.STATED) else ():
-                other, j = self._last_mention.get(term, (line, i))
-                if self._uses[term] <= 10 and self._order_of((other, j)) > (place, i):
-                    yield other, [j]
-
-    def _order_of(self, piece: tuple[Line, int]) -> tuple[int, int]:
-        return self._places[piece[0]], piece[1]
+                other, j = self._last_mention.get(term, (place, i))
+                if self._uses[term] <= 10 and (other, j) > (place, i):
+                    yield self._lines[other], [j]
 
     # The kinds of excerpt, each with the most deserving first.
 
@@ -202,7 +198,7 @@ class _Choice:
             elif line.kind == CALL and cues.ASKS_A_PERSON.search(f"{line.label} {line.text[:40]}"):
                 yield [(line, line.indexes)]
             elif line.kind == "assistant" and is_answered and not line.has_calls:
-                is_adjacent = any(self._places[reply] == self._places[line] + 1 for reply, _ in answer)
+                is_adjacent = any(reply.place == line.place + 1 for reply, _ in answer)
                 if re.search("[?？]", line.text) or (is_agreed and (is_adjacent or len(line.pieces) > 2)):
                     yield [*answer, (line, line.indexes)]
                     yield from ([*answer, (line, [i])] for i in [*line.indexes[-1:], *line.indexes[:20]])

@@ -49,6 +49,8 @@ class Line:
     lead: str = ""
     """A date and a name at the start of a message, as chat logs have them. They stay with any part of it."""
     has_calls: bool = False
+    place: int = 0
+    """Its index among all the lines."""
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -108,8 +110,8 @@ def lines_of(summary: str, messages: Sequence[BaseMessage], redact: Callable[[st
         key = PLAN if line.kind == PLAN else (line.label, line.lead, line.text, line.failed) if may_repeat else line
         if key in places:
             line.times += lines[places[key]].times
-            lines[places[key]] = Line(GAP)
-        places[key] = len(lines)
+            lines[places[key]] = Line(GAP, place=places[key])
+        places[key] = line.place = len(lines)
         lines.append(line)
     return lines
 
