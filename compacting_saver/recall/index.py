@@ -68,7 +68,8 @@ class Index:
         """For each passage, the number of its message."""
         self._ends: array[int] = array("q", [0])
         """How many terms the passages before each hold."""
-        self.size = 0
+        self.size = 1000
+        """In bytes, roughly. An empty index counts too, or a cache would keep any number of them."""
 
     def add(self, text: str) -> None:
         for span in _passages(text):
