@@ -23,15 +23,12 @@ class Counts:
     def __init__(self, counter: TokenCounter) -> None:
         self.counter = counter
         self.sizes: dict[int, int] = {}
-        self._overheads: dict[Usage, int] = {}
+        self.overheads: dict[Usage, int] = {}
 
     def compacted(self, items: Sequence[Item], overhead: int) -> None:
         """The replies that a compaction kept report the usage of the long list. Carry the overhead over instead."""
         if usage := next(filter(None, map(usage_of, reversed(items))), None):
-            self._overheads = dict([*self._overheads.items(), (usage, overhead)][-8:])
-
-    def overhead_after(self, usage: Usage) -> int | None:
-        return self._overheads.get(usage)
+            self.overheads = dict([*self.overheads.items(), (usage, overhead)][-8:])
 
     def keep_only(self, items: Sequence[Item]) -> None:
         if len(self.sizes) > min(_MOST_COUNTS, 2 * len(items) + 64):
@@ -53,35 +50,29 @@ class Meter:
         """The messages since the last reply whose cost only the provider knows, such as a PDF."""
         self._excess = 0
         """What the last reply's usage showed beyond the list."""
-        self._marks: list[int] = []
+        self._newest: list[int] = []
 
     @property
     def overhead(self) -> int:
         """The tokens that requests carry beside the list, such as tool schemas."""
         return max(0, self._excess)
 
-    @property
-    def tokens(self) -> int:
-        return self.listed + self.overhead
-
     def follow(self, items: Sequence[Item]) -> None:
-        start = max(0, len(self._items) - _LIKELY_EDITED)
-        marks, known_marks = _marks(items[start:]), self._marks[start:]
-        if marks[: len(known_marks)] != known_marks or not begins_with(items, self._items):
+        if not begins_with(items, self._items) or self._newest != self._keys_of_newest():
             self._start_over()
-            start, marks = 0, _marks(items)
-        counted = len(self._items)
-        for item, mark in zip(items[counted:], marks[counted - start :], strict=True):
-            size, fields = self.size_of(item), fields_of(item)
-            if fields.get("usage_metadata") and (usage := usage_of(item)):
+        for item in items[len(self._items) :]:
+            size = self.size_of(item)
+            if usage := usage_of(item):
                 self._read(usage)
-            content = fields.get("content")
-            if type(content) is list and any(block.get("type") != "text" for block in blocks_of(item)):
+            if any(block.get("type") != "text" for block in blocks_of(item)):
                 self._opaque.append(len(self._items))
             self._items.append(item)
             self.sizes.append(size)
             self.listed += size
-            self._marks.append(mark)
+        self._newest = self._keys_of_newest()
+
+    def _keys_of_newest(self) -> list[int]:
+        return [_key(item) for item in self._items[-_LIKELY_EDITED:]]
 
     def size_of(self, item: Item) -> int:
         key, counts = _key(item), self._counts
@@ -101,8 +92,7 @@ class Meter:
                 self._counts.sizes[_key(self._items[i])] = self.sizes[i]
             self.listed += share * len(opaque)
             excess -= share * len(opaque)
-        carried = self._counts.overhead_after(usage)
-        self._excess, self._opaque = excess if carried is None else carried, []
+        self._excess, self._opaque = self._counts.overheads.get(usage, excess), []
 
     def _was_shortened(self, start: int) -> bool:
         """A stand-in has come since the reply before `start`, so the two requests differed by more than we can see."""
@@ -122,11 +112,6 @@ def usage_of(item: Item) -> Usage | None:
     if ran_tools or any(kind.endswith(("_use", "_call", "_result")) for kind in kinds):
         return None
     return id_of(item), usage["input_tokens"]
-
-
-def _marks(items: Sequence[Item]) -> list[int]:
-    """They change when a message is edited in place. For plain text, its length is enough."""
-    return [len(text) if type(text := fields_of(item).get("content")) is str else _key(item) for item in items]
 
 
 def _key(item: Item) -> int:
