@@ -105,11 +105,9 @@ def speaker_of(item: Item) -> tuple[str, str]:
 
 def unsaid(item: Item) -> tuple[str, int]:
     """What takes room in a request beyond `full_text_of`: text such as reasoning, and a number of media blocks."""
-    content, extras = content_of(item), field(item, "additional_kwargs")
-    text = (
-        "".join(to_json(extras[key]) for key in ("reasoning_content", "refusal") if extras.get(key)) if extras else ""
-    )
-    if extras and extras.get("function_call") and not calls_of(item):
+    content, extras = content_of(item), field(item, "additional_kwargs") or {}
+    text = "".join(to_json(extras[key]) for key in ("reasoning_content", "refusal") if extras.get(key))
+    if extras.get("function_call") and not calls_of(item):
         text += to_json(extras["function_call"])
     if isinstance(content, str):
         return text, int(_is_image_url(item, content))

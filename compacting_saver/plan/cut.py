@@ -184,6 +184,8 @@ class Layout:
         last = len(items) - max(1, untouched)
         self.newest = min([*waiting, max((group.start for group in self.groups if group.start <= last), default=0)])
         """Where the shortest tail begins."""
+        self._ends = [group.start for group in self.groups if group.start <= self.newest]
+        """Where any tail may begin."""
 
     def cut_at(self, end: int) -> Cut:
         held = {i for i in self._held if i < end}
@@ -201,8 +203,7 @@ class Layout:
 
     def keeping(self, keep: Size) -> int:
         """Where the tail that `keep` asks for begins. A count reaches back to a group's call; tokens never do."""
-        total = len(self.items)
-        ends = [group.start for group in self.groups if group.start <= self.newest]
+        total, ends = len(self.items), self._ends
         tail_tokens = [*accumulate(reversed(self.sizes), initial=0)]
         by_count = max((end for end in ends if total - end >= keep.messages), default=0) if keep.messages else 0
         by_tokens = next((e for e in ends if tail_tokens[total - e] <= keep.tokens), self.newest) if keep.tokens else 0
@@ -213,11 +214,9 @@ class Layout:
         if not fits(self.cut_at(self.newest)):
             return None
         earliest = self.keeping(keep)
-        ends = [group.start for group in self.groups if earliest <= group.start <= self.newest]
-        first = bisect_left(ends, True, key=lambda end: fits(self.cut_at(end)))
-        return self.cut_at(ends[first] if first < len(ends) else self.newest)
+        ends = [end for end in self._ends if end >= earliest]
+        return self.cut_at(ends[bisect_left(ends, True, key=lambda end: fits(self.cut_at(end)))])
 
     def from_human(self, cut: Cut) -> Cut:
         """The same cut or a later one, whose tail opens with a human message if it holds one."""
-        starts = (group.start for group in self.groups if cut.end <= group.start <= self.newest)
-        return self.cut_at(next((i for i in starts if self.roles[i] == "user"), cut.end))
+        return self.cut_at(next((i for i in self._ends if i >= cut.end and self.roles[i] == "user"), cut.end))

@@ -1,7 +1,7 @@
 """A fold: a list, the shorter list that takes its place, and which message of the one became which of the other."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -134,8 +134,7 @@ class Fold:
         """What a node wrote, having read `after`, as if it had read `before`."""
         if not any(_key(item) in self._changed for item in written):
             return written
-        unused = {key: deque(places) for key, places in self._places.items()}
-        places = [self._place(item, unused) for item in written]
+        places = [*self._places_of(written)]
         summary = next((j for j, item in enumerate(self.after) if item is self.summary), -1)
         has_summary = any(j == summary and not _removes(item) for j, item in zip(places, written, strict=True))
         owed = deque(self.evicted if has_summary else ())
@@ -163,20 +162,16 @@ class Fold:
             return self
         return Fold(self.before, [edits[-1] if item is summary else item for item in self.after], self.sources)
 
-    @staticmethod
-    def _place(item: Any, unused: dict[Hashable, deque[int]]) -> int | None:
-        """Messages without ids may say the same, and are matched in order."""
-        places = unused.get(_key(item))
-        if not places:
-            return None
-        return places[0] if id_of(item) else places.popleft()
-
-    @cached_property
-    def _places(self) -> dict[Hashable, list[int]]:
-        places = defaultdict(list)
+    def _places_of(self, written: list[Any]) -> Iterator[int | None]:
+        """Where each message is in `after`. Those without ids may say the same, and are matched in order."""
+        unused: dict[Hashable, deque[int]] = defaultdict(deque)
         for j, item in enumerate(self.after):
-            places[_key(item)].append(j)
-        return places
+            unused[_key(item)].append(j)
+        for item in written:
+            if places := unused[_key(item)]:
+                yield places[0] if id_of(item) else places.popleft()
+            else:
+                yield None
 
     @cached_property
     def _changed(self) -> set[Hashable]:

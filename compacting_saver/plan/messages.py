@@ -3,6 +3,7 @@
 import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -76,14 +77,14 @@ def unwrapped(block: Any) -> Any:
     return block["value"] if is_wrapped and isinstance(block.get("value"), dict) else block
 
 
-def _stated_role(item: Item) -> str:
+def stated_role(item: Item) -> str:
     if fields := fields_of(item):
         return str(fields.get("role") or fields.get("type"))
     return str(item[0]) if isinstance(item, tuple | list) and item else "user"
 
 
 def role_of(item: Item) -> Role:
-    stated = _stated_role(item)
+    stated = stated_role(item)
     role = _ROLES.get(stated) or _ROLES.get(stated.lower().removesuffix("messagechunk"), "assistant")
     # Anthropic's own format carries tool results in a user message.
     if role == "user" and any(block.get("type") == "tool_result" for block in blocks_of(item)):
@@ -103,6 +104,11 @@ def calls_of(item: Item) -> list[tuple[str, Any]]:
     calls = calls or [block for block in blocks_of(item) if block.get("type") in CALLS]
     flat = [call.get("function", call) for call in calls]
     return [(call.get("name") or "", call.get("args", call.get("arguments", call.get("input")))) for call in flat]
+
+
+def _calls_with_ids(item: Item) -> list[tuple[Any, tuple[str, Any]]]:
+    ids = [call.get("id") for call in field(item, "tool_calls") or ()]
+    return [*zip_longest(ids, calls_of(item))]
 
 
 def to_json(value: Any) -> str:
@@ -163,11 +169,7 @@ def as_message(item: Item) -> BaseMessage:
         case "tool":
             common["status"] = "error" if field(item, "status") == "error" else "success"
             return ToolMessage(tool_call_id=field(item, "tool_call_id") or "", **common)
-    ids = [call.get("id") for call in field(item, "tool_calls") or ()]
-    calls = [
-        {"name": name, "args": parse_arguments(args), "id": ids[i] if i < len(ids) else None}
-        for i, (name, args) in enumerate(calls_of(item))
-    ]
+    calls = [{"name": name, "args": parse_arguments(args), "id": key} for key, (name, args) in _calls_with_ids(item)]
     return AIMessage(tool_calls=calls, **common)
 
 
@@ -193,23 +195,8 @@ def changed(item: Item, **fields: Any) -> Item:
     return fields["content"] if isinstance(item, str) else type(item)((item[0], fields["content"]))
 
 
-def message_like(items: Sequence[Item], role: Literal["user", "assistant"], text: str) -> Item:
-    """A new message, shaped like those of its role among `items`."""
-    sample = next((item for item in items if is_message(item) and role_of(item) == role), None)
-    stated = role if sample is None else _stated_role(sample)
-    sample = sample or next(filter(is_message, items))
-    if isinstance(sample, dict):
-        return {"role" if "role" in sample else "type": stated, "content": text}
-    if isinstance(sample, BaseMessage):
-        return HumanMessage(text) if role == "user" else AIMessage(text)
-    return type(sample)((stated, text))
-
-
 def leading_systems(items: Sequence[Item]) -> int:
-    count = 0
-    while count < len(items) and role_of(items[count]) == "system":
-        count += 1
-    return count
+    return next((i for i, item in enumerate(items) if role_of(item) != "system"), len(items))
 
 
 def speakers(items: Sequence[Item]) -> list[tuple[Role, str]]:
@@ -224,7 +211,6 @@ def speakers(items: Sequence[Item]) -> list[tuple[Role, str]]:
             name = field(item, "name") or (answered[1] if answered else "")
             waiting = [call for call in waiting if call is not answered]
         else:
-            ids = [call.get("id") for call in field(item, "tool_calls") or ()]
-            waiting = [(ids[i] if i < len(ids) else None, call[0]) for i, call in enumerate(calls_of(item))]
+            waiting = [(key, tool) for key, (tool, _) in _calls_with_ids(item)]
         found.append((role, name))
     return found

@@ -11,10 +11,10 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from .content import mark_of, text_of
-from .messages import Item, changed, content_of, field, id_of, leading_systems, message_like, role_of, unwrapped
+from .messages import Item, content_of, field, id_of, is_message, leading_systems, role_of, stated_role, unwrapped
 from .providers import shortened, text_key
 
 ID_PREFIX = "compacted-"
@@ -123,13 +123,18 @@ def takes_id(items: Sequence[Item]) -> bool:
 
 def stand_in(items: Sequence[Item], text: str, name: Name, role: Literal["user", "assistant"] = "user") -> Item:
     """A summary or a note, in the shape of `items`."""
-    message = message_like(items, role, text)
-    if isinstance(message, BaseMessage):
+    sample = next((item for item in items if is_message(item) and role_of(item) == role), None)
+    stated = role if sample is None else stated_role(sample)
+    sample = sample or next(filter(is_message, items))
+    identity, named_text = f"{ID_PREFIX}{name}", f"{text}\n[archive {name}]"
+    if isinstance(sample, BaseMessage):
+        kind = HumanMessage if role == "user" else AIMessage
         # LangChain's mark for a summary, which chat UIs and deepagents look for.
-        return changed(message, id=f"{ID_PREFIX}{name}", additional_kwargs={"lc_source": "summarization"})
-    if isinstance(message, dict) and takes_id(items):
-        return changed(message, id=f"{ID_PREFIX}{name}")
-    return changed(message, content=f"{text}\n[archive {name}]")
+        return kind(text, id=identity, additional_kwargs={"lc_source": "summarization"})
+    if isinstance(sample, dict):
+        said = {"content": text, "id": identity} if takes_id(items) else {"content": named_text}
+        return {"role" if "role" in sample else "type": stated, **said}
+    return type(sample)((stated, named_text))
 
 
 def without_name(text: str) -> str:
