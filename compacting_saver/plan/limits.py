@@ -110,9 +110,8 @@ class Limits:
 
 def _parse_trigger(given: Any, window: int | None) -> Trigger:
     if given is ...:
-        return Trigger(
-            (Size(tokens=min(MOST_DEFAULT_TOKENS, int(WINDOW_SHARE * window)) if window else DEFAULT_TOKENS),)
-        )
+        tokens = min(MOST_DEFAULT_TOKENS, int(WINDOW_SHARE * window)) if window else DEFAULT_TOKENS
+        return Trigger((Size(tokens=tokens),))
     if given is None:
         return Trigger()
     alternatives = given if isinstance(given, list) and not _is_amount(given) else [given]
