@@ -117,10 +117,10 @@ def usage_of(item: Item) -> Usage | None:
 def _key(item: Item) -> int:
     """Changes whenever the count may, and is far cheaper to find. Media is never read."""
     fields = fields_of(item)
-    content, calls = fields.get("content") if fields else str(item), fields.get("tool_calls")
+    content = fields.get("content") if fields else str(item)
     if type(content) is not str:
         blocks = map(unwrapped, content) if isinstance(content, list) else [content]
         said = [None if isinstance(block, dict) and block.get("type") in _BINARY else block for block in blocks]
         content = f"{fields.get('id')}{said}"
-    extras = fields.get("additional_kwargs")
-    return hash((content, str(calls) if calls else None, str(extras) if extras else None))
+    rest = [fields.get("tool_calls"), fields.get("invalid_tool_calls"), fields.get("additional_kwargs")]
+    return hash((content, str(rest) if any(rest) else None))
