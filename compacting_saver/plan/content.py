@@ -14,7 +14,6 @@ from .messages import (
     calls_of,
     content_of,
     field,
-    fields_of,
     is_from_harness,
     parse_arguments,
     role_of,
@@ -84,19 +83,10 @@ def _is_image_url(item: Item, content: str) -> bool:
     return content.startswith("data:image/") and is_screenshot(item)
 
 
-def plain_text_of(item: Item) -> str | None:
-    """The text of a message that has nothing else, as most have. None for any other."""
-    fields = fields_of(item)
-    has_more = fields.get("tool_calls") or fields.get("invalid_tool_calls") or fields.get("additional_kwargs")
-    return text if type(text := fields.get("content")) is str and not has_more else None
-
-
 def full_text_of(item: Item) -> str:
     """What a message says, followed by its tool calls."""
-    text, calls = text_of(item, named=True), calls_of(item)
-    if not calls:
-        return text
-    return "\n".join(filter(None, [text, *(f"{name}({to_json(args)})" for name, args in calls)]))
+    calls = [f"{name}({to_json(args)})" for name, args in calls_of(item)]
+    return "\n".join(filter(None, [text_of(item, named=True), *calls]))
 
 
 def readable(text: str) -> str:
@@ -115,11 +105,9 @@ def speaker_of(item: Item) -> tuple[str, str]:
 
 def unsaid(item: Item) -> tuple[str, int]:
     """What takes room in a request beyond `full_text_of`: text such as reasoning, and a number of media blocks."""
-    content, extras = content_of(item), field(item, "additional_kwargs")
-    text = (
-        "".join(to_json(extras[key]) for key in ("reasoning_content", "refusal") if extras.get(key)) if extras else ""
-    )
-    if extras and extras.get("function_call") and not calls_of(item):
+    content, extras = content_of(item), field(item, "additional_kwargs") or {}
+    text = "".join(to_json(extras[key]) for key in ("reasoning_content", "refusal") if extras.get(key))
+    if extras.get("function_call") and not calls_of(item):
         text += to_json(extras["function_call"])
     if isinstance(content, str):
         return text, int(_is_image_url(item, content))

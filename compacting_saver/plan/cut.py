@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .content import mark_of
 from .limits import Size
-from .messages import Item, calls_of, content_of, field, id_of, is_from_harness, leading_systems, role_of
+from .messages import Item, calls_of, field, id_of, is_from_harness, leading_systems, role_of
 from .providers import ids_answered, ids_given
 from .standins import place_of_summary
 from .switches import is_notice, staying
@@ -39,8 +39,6 @@ def groups_of(items: Sequence[Item]) -> list[range]:
         # A result belongs to the call before it. Real logs reuse call ids, so the ids of results are not consulted.
         if role_of(item) != "tool" or i == 0:
             starts.append(i)
-        if not isinstance(content_of(item), list):
-            continue
         given |= dict.fromkeys(ids_given(item), i)
         earliest = min((given.get(identity, i) for identity in ids_answered(item)), default=i)
         while starts[-1] > earliest:
@@ -186,6 +184,8 @@ class Layout:
         last = len(items) - max(1, untouched)
         self.newest = min([*waiting, max((group.start for group in self.groups if group.start <= last), default=0)])
         """Where the shortest tail begins."""
+        self._ends = [group.start for group in self.groups if group.start <= self.newest]
+        """Where any tail may begin."""
 
     def cut_at(self, end: int) -> Cut:
         held = {i for i in self._held if i < end}
@@ -203,8 +203,7 @@ class Layout:
 
     def keeping(self, keep: Size) -> int:
         """Where the tail that `keep` asks for begins. A count reaches back to a group's call; tokens never do."""
-        total = len(self.items)
-        ends = [group.start for group in self.groups if group.start <= self.newest]
+        total, ends = len(self.items), self._ends
         tail_tokens = [*accumulate(reversed(self.sizes), initial=0)]
         by_count = max((end for end in ends if total - end >= keep.messages), default=0) if keep.messages else 0
         by_tokens = next((e for e in ends if tail_tokens[total - e] <= keep.tokens), self.newest) if keep.tokens else 0
@@ -215,11 +214,9 @@ class Layout:
         if not fits(self.cut_at(self.newest)):
             return None
         earliest = self.keeping(keep)
-        ends = [group.start for group in self.groups if earliest <= group.start <= self.newest]
-        first = bisect_left(ends, True, key=lambda end: fits(self.cut_at(end)))
-        return self.cut_at(ends[first] if first < len(ends) else self.newest)
+        ends = [end for end in self._ends if end >= earliest]
+        return self.cut_at(ends[bisect_left(ends, True, key=lambda end: fits(self.cut_at(end)))])
 
     def from_human(self, cut: Cut) -> Cut:
         """The same cut or a later one, whose tail opens with a human message if it holds one."""
-        starts = (group.start for group in self.groups if cut.end <= group.start <= self.newest)
-        return self.cut_at(next((i for i in starts if self.roles[i] == "user"), cut.end))
+        return self.cut_at(next((i for i in self._ends if i >= cut.end and self.roles[i] == "user"), cut.end))

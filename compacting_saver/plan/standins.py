@@ -6,16 +6,15 @@ the same way. A placeholder stands in for one message. It keeps that message's i
 still find it, and ends in a reference that is only good for this very message and text.
 """
 
-import functools
 import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from .content import mark_of, text_of
-from .messages import Item, changed, content_of, field, id_of, leading_systems, message_like, role_of, unwrapped
+from .messages import Item, content_of, field, id_of, is_message, leading_systems, role_of, stated_role, unwrapped
 from .providers import shortened, text_key
 
 ID_PREFIX = "compacted-"
@@ -73,16 +72,9 @@ class Name(NamedTuple):
 def name_of(item: Item) -> Name | None:
     """The name that a summary or a note carries; None for any other message."""
     if identity := id_of(item):
-        return _name_in_id(identity) if identity.startswith(ID_PREFIX) else None
-    return None if isinstance(item, BaseMessage) else _name(_suffix(_NAME_IN_TEXT, content_of(item)))
-
-
-@functools.lru_cache(maxsize=128)
-def _name_in_id(identity: str) -> Name | None:
-    return _name(_NAME_IN_ID.fullmatch(identity))
-
-
-def _name(found: re.Match[str] | None) -> Name | None:
+        found = _NAME_IN_ID.fullmatch(identity)
+    else:
+        found = None if isinstance(item, BaseMessage) else _suffix(_NAME_IN_TEXT, content_of(item))
     if not found or not (found["note"] or "-" in found["key"]):
         return None
     limits = int(found["ceiling"] or 0), int(found["window"] or 0)
@@ -131,13 +123,18 @@ def takes_id(items: Sequence[Item]) -> bool:
 
 def stand_in(items: Sequence[Item], text: str, name: Name, role: Literal["user", "assistant"] = "user") -> Item:
     """A summary or a note, in the shape of `items`."""
-    message = message_like(items, role, text)
-    if isinstance(message, BaseMessage):
+    sample = next((item for item in items if is_message(item) and role_of(item) == role), None)
+    stated = role if sample is None else stated_role(sample)
+    sample = sample or next(filter(is_message, items))
+    identity, named_text = f"{ID_PREFIX}{name}", f"{text}\n[archive {name}]"
+    if isinstance(sample, BaseMessage):
+        kind = HumanMessage if role == "user" else AIMessage
         # LangChain's mark for a summary, which chat UIs and deepagents look for.
-        return changed(message, id=f"{ID_PREFIX}{name}", additional_kwargs={"lc_source": "summarization"})
-    if isinstance(message, dict) and takes_id(items):
-        return changed(message, id=f"{ID_PREFIX}{name}")
-    return changed(message, content=f"{text}\n[archive {name}]")
+        return kind(text, id=identity, additional_kwargs={"lc_source": "summarization"})
+    if isinstance(sample, dict):
+        said = {"content": text, "id": identity} if takes_id(items) else {"content": named_text}
+        return {"role" if "role" in sample else "type": stated, **said}
+    return type(sample)((stated, named_text))
 
 
 def without_name(text: str) -> str:
@@ -174,6 +171,4 @@ def _check(item: Item, text: str, key: str, index: int | str) -> str:
 
 
 def _suffix(pattern: re.Pattern[str], text: Any) -> re.Match[str] | None:
-    if not (isinstance(text, str) and text.endswith("]")):
-        return None
-    return pattern.search(text, max(0, len(text) - _LONGEST_SUFFIX))
+    return pattern.search(text, max(0, len(text) - _LONGEST_SUFFIX)) if isinstance(text, str) else None
