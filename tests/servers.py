@@ -41,6 +41,7 @@ def serving(command, folder=None, env=None):
                     if process.poll() is not None or client.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.1)
+            assert process.poll() is None, f"{program} has exited"
             yield port
         finally:
             process.terminate()

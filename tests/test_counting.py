@@ -212,3 +212,11 @@ def test_any_unit_will_do_for_tokens(memory, counter, limit):
         talk(memory, graph, [n])
         assert counter(loaded(memory, graph)) < limit
     assert loaded(memory, graph)[0].text.split("\n\n")[1] == "Notes."
+
+
+def test_a_call_that_was_cut_off_is_counted_by_its_own_arguments():
+    def cut_off(n, words):
+        return AIMessage("", invalid_tool_calls=[{"name": "write", "args": "{" + filler(words), "id": "c"}], id=f"a{n}")
+
+    _, saver = compacted([user(0), cut_off(0, 1), user(1), cut_off(1, 9000)])
+    assert saver.status(CONFIG).tokens > 8000

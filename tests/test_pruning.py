@@ -115,8 +115,9 @@ def test_ancestors_that_stay_for_a_delta_channel_hold_no_other(store):
     saver = store.connect()
     graph = chat(saver, state=State, before=lambda state: {"notes": [user(len(state["notes"]))]})
     store.call(graph, "invoke", {"messages": [user(99, CARD)]}, CONFIG)
-    talk(store, graph, 3)
-    store.call(graph, "update_state", CONFIG, {"messages": [RemoveMessage("h99"), RemoveMessage("re-h99")]}, "model")
+    talk(store, graph, 2)
+    # By a run's input, since `update_state` stores a snapshot of every delta channel, which then needs no ancestor.
+    store.call(graph, "invoke", {"messages": [RemoveMessage("h99"), RemoveMessage("re-h99"), user(2)]}, CONFIG)
     assert pruned(store, saver) > 1
     assert not store.holds(CARD)
     history = store.call(graph, "get_state_history", CONFIG)

@@ -53,9 +53,11 @@ class Room:
 
     def _fits(self, cut: Cut, roomy: bool = True) -> bool:
         """Whether `cut` gets under the trigger: with a short summary, or if `roomy` with a quarter to spare."""
+        return self._fits_beside(cut, max(self._frame + self._shortest, self._free // 4 if roomy else 0))
+
+    def _fits_beside(self, cut: Cut, summary: int) -> bool:
         remaining = self._layout.remaining(cut, self._note)
-        reserve = max(self._frame + self._shortest, self._free // 4 if roomy else 0)
-        size = Size(self._fixed.messages + remaining.messages + 1, self._fixed.tokens + remaining.tokens + reserve)
+        size = Size(self._fixed.messages + remaining.messages + 1, self._fixed.tokens + remaining.tokens + summary)
         return self._goal.trigger.load(size) < 1
 
     def for_summary(self, cut: Cut) -> int:
@@ -74,8 +76,12 @@ class Room:
         layout = self._layout
         cut = layout.choose(self._keep, self._fits) or layout.choose(self._keep, partial(self._fits, roomy=False))
         cut = cut or self._regardless()
-        # With nothing to evict, only a summary that has outgrown its room is worth another pass.
-        return cut if cut and (cut.evicted or self._summary > 1.5 * self.for_summary(cut)) else None
+        return cut if cut and (cut.evicted or self._is_summary_too_long(cut)) else None
+
+    def _is_summary_too_long(self, cut: Cut) -> bool:
+        """Whether it has outgrown its room, or is all that keeps the list over the trigger."""
+        is_cause = self._fits(cut, roomy=False) and not self._fits_beside(cut, self._frame + self._summary)
+        return is_cause or self._summary > 1.5 * self.for_summary(cut)
 
     def _regardless(self) -> Cut | None:
         """What must stay is over the trigger by itself. Wait until the rest is too, or every turn would pay."""
