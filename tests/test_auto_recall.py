@@ -121,3 +121,15 @@ def test_a_result_that_was_cut_is_indexed_once(monkeypatch):
         chat(saver, model).invoke({"messages": [user(n, QUESTION.text)]}, CONFIG)
     assert all(FACT in request[-3].text for request in model.requests)
     assert lengths.count(len(text)) == 1
+
+
+def test_a_long_message_before_the_question_does_not_drown_it_out(memory):
+    saver, model = CompactingSaver(memory.connect(), **SETTINGS), Model()
+    graph = chat(saver, Model(respond=lambda _: "Yes."))
+    topics = [" ".join(f"topic{n}part{i}" for i in range(12)) for n in range(30)]
+    for n, text in enumerate([FACT, *topics]):
+        memory.call(graph, "invoke", {"messages": [user(n, text)]}, CONFIG)
+    memory.call(chat(saver, model), "invoke", {"messages": [user("p", " ".join(topics[:8])), QUESTION]}, CONFIG)
+    passages = model.requests[0][-4].text
+    assert FACT in passages
+    assert "topic3part0" in passages or "topic7part0" in passages

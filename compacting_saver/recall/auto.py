@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from ..archive.history import is_note, summary_of
 from ..archive.parts import Archive
@@ -65,8 +66,10 @@ class Recaller:
         at, query = request[0], "\n".join(text_of(short[i]) for i in request)
         asked, turn = (id_of(short[request[-1]]), query), turn_under_way(short, archive)
         if self._passages[0] != asked or not turn:
-            hits = [] if is_small_talk(query) else self._hits(items, fold, short, at, query, turn, archive)
-            self._passages = asked, self._quoted(hits)
+            # The newest message takes turns with the whole request, or a long one before it would drown it out.
+            queries = [each for each in dict.fromkeys([text_of(short[request[-1]]), query]) if not is_small_talk(each)]
+            rankings = [self._hits(items, fold, short, at, each, turn, archive) for each in queries]
+            self._passages = asked, self._quoted([hit for hits in zip_longest(*rankings) for hit in hits if hit])
         text, name = self._passages[1], Name(named[0], archive.seal, note=_NOTE)
         notes = [stand_in(short, text, name), stand_in(short, ACKNOWLEDGEMENT, name._replace(note="read"), "assistant")]
         notes = notes if text else []
