@@ -7,7 +7,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.config import get_stream_writer
 
-from . import requests
+from . import operations
 from .adapter.channels import list_channel, overwriting
 from .adapter.loop import live_channels, savers_of, thread_of_task
 from .adapter.names import DEEPAGENTS_EVENT, PREVIOUS, ROOT
@@ -28,14 +28,14 @@ def history(
 ) -> list[Item]:
     """`saver.history`, for a node or a tool that does not have the saver. Pass the config that it was given."""
     scope = _scope_in_run(None, config, "history(config)", is_async=False)
-    return requests.history(scope, limit, before, skip_missing)
+    return operations.history(scope, limit, before, skip_missing)
 
 
 async def ahistory(
     config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
 ) -> list[Item]:
     scope = _scope_in_run(None, config, "ahistory(config)", is_async=True)
-    return await scope.engine.off_loop(partial(requests.history, scope, limit, before, skip_missing))
+    return await scope.engine.off_loop(partial(operations.history, scope, limit, before, skip_missing))
 
 
 def scope_of_task(engine: Engine, config: RunnableConfig, is_async: bool) -> Scope:
@@ -112,7 +112,7 @@ def _update(scope: Scope) -> Any:
 def _shortened(scope: Scope) -> list[Item] | None:
     """The short list of a run that could not be joined. None if the state has it already."""
     items = scope.callers_list()
-    with scope.harmless():
+    with scope.reporting_faults():
         loaded = scope.state.loaded.summary
         view = View.empty(scope).following(items).with_earlier_summaries(loaded and loaded.item)
         view = shortened(view, CompactionRequest(running=True), may_go_on=scope.settings.background)

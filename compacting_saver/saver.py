@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.tools import BaseTool
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from . import requests
+from . import operations
 from .adapter.calls import window_of
 from .adapter.loop import live_channels
 from .checkpointer import Checkpointer
@@ -26,7 +27,6 @@ from .strategies.writer import chat_model_in
 
 if TYPE_CHECKING:
     from langchain.agents.middleware import AgentMiddleware
-    from langchain_core.tools import BaseTool
 
 # A checkpointer has a method called `list`, which hides the type.
 Messages = list[Item]
@@ -111,34 +111,34 @@ class CompactingSaver(Checkpointer):
 
         With `skip_missing`, a damaged archive gives what is left of it, and no `ArchiveError`.
         """
-        return requests.history(self._scope(config), limit, before, skip_missing)
+        return operations.history(self._scope(config), limit, before, skip_missing)
 
     async def ahistory(
         self, config: RunnableConfig, limit: int | None = None, before: str | None = None, *, skip_missing: bool = False
     ) -> Messages:
-        return await self._ado(config, requests.history, limit, before, skip_missing)
+        return await self._ado(config, operations.history, limit, before, skip_missing)
 
     def view(self, config: RunnableConfig) -> Messages:
         """The short list that nodes get from a checkpoint, without the passages of `auto_recall`."""
-        return requests.short_list(self._scope(config))
+        return operations.short_list(self._scope(config))
 
     async def aview(self, config: RunnableConfig) -> Messages:
-        return await self._ado(config, requests.short_list)
+        return await self._ado(config, operations.short_list)
 
     def search(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
         """The messages of the whole history that best match `query`, best first. The query is plain text."""
-        return requests.search(self._scope(config), query, limit)
+        return operations.search(self._scope(config), query, limit)
 
     async def asearch(self, config: RunnableConfig, query: str, limit: int = 10) -> Messages:
-        return await self._ado(config, requests.search, query, limit)
+        return await self._ado(config, operations.search, query, limit)
 
     def compact(self, config: RunnableConfig) -> Compaction | None:
         """Compact now, whatever the trigger says. None if the list holds nothing beyond what `keep` keeps."""
         self._engine.refuse_to_block("compact")
-        return requests.compact(self._scope(config))
+        return operations.compact(self._scope(config))
 
     async def acompact(self, config: RunnableConfig) -> Compaction | None:
-        return await self._ado(config, requests.compact)
+        return await self._ado(config, operations.compact)
 
     def restore(self, config: RunnableConfig, *, offline: bool = False) -> int:
         """Put the originals back in the list, for the bare saver too. Returns the list's new length.
@@ -146,10 +146,10 @@ class CompactingSaver(Checkpointer):
         `offline` says that nothing else is using the thread. Redis, Valkey and shallow savers need that promise.
         """
         self._engine.refuse_to_block("restore")
-        return requests.restore(self._scope(config), offline)
+        return operations.restore(self._scope(config), offline)
 
     async def arestore(self, config: RunnableConfig, *, offline: bool = False) -> int:
-        return await self._ado(config, requests.restore, offline)
+        return await self._ado(config, operations.restore, offline)
 
     def erase(self, config: RunnableConfig, ids: Iterable[str] | str) -> Ids:
         """Remove messages for good, archived or not, each with its tool group. Returns the ids that were removed.
@@ -158,24 +158,24 @@ class CompactingSaver(Checkpointer):
         thread that is not in the middle of a run.
         """
         self._engine.refuse_to_block("erase")
-        return requests.erase(self._scope(config), ids)
+        return operations.erase(self._scope(config), ids)
 
     async def aerase(self, config: RunnableConfig, ids: Iterable[str] | str) -> Ids:
-        return await self._ado(config, requests.erase, ids)
+        return await self._ado(config, operations.erase, ids)
 
     def compactions(self, config: RunnableConfig) -> Compactions:
         """The thread's compactions, oldest first, those of its subgraphs and forks included."""
-        return requests.compactions(self._scope(config))
+        return operations.compactions(self._scope(config))
 
     async def acompactions(self, config: RunnableConfig) -> Compactions:
-        return await self._ado(config, requests.compactions)
+        return await self._ado(config, operations.compactions)
 
     def status(self, config: RunnableConfig) -> Status | None:
         """The size and summary of the list that the next run's nodes would get. None if the thread has no such list."""
-        return requests.status(self._scope(config))
+        return operations.status(self._scope(config))
 
     async def astatus(self, config: RunnableConfig) -> Status | None:
-        return await self._ado(config, requests.status)
+        return await self._ado(config, operations.status)
 
     def flush(self) -> None:
         """Wait for background work."""
@@ -189,7 +189,7 @@ class CompactingSaver(Checkpointer):
         """A tool with which the agent searches its own thread, and reads cleared or cut messages back."""
         return make_recall_tool(self._engine)
 
-    def middleware(self) -> AgentMiddleware[Any, Any]:
+    def middleware(self) -> "AgentMiddleware[Any, Any]":  # noqa: UP037 (unquoted, `inspect.signature` would raise)
         """For `create_agent`: put the summary in the state itself, before each model call."""
         require("langchain.agents.middleware", "langchain", "middleware()")
         from .middleware import CompactionMiddleware
@@ -200,9 +200,9 @@ class CompactingSaver(Checkpointer):
         """For a hand-written graph: a node that puts the summary in the state. Put it before the model's node."""
         return compaction_node(self._engine)
 
-    async def _ado[T](self, config: RunnableConfig, request: Callable[..., T], *arguments: Any) -> T:
-        may_wait = request in (requests.compact, requests.erase)
-        return await self._engine.off_loop(partial(request, self._scope(config, is_async=True), *arguments), may_wait)
+    async def _ado[T](self, config: RunnableConfig, operation: Callable[..., T], *arguments: Any) -> T:
+        may_wait = operation in (operations.compact, operations.erase)
+        return await self._engine.off_loop(partial(operation, self._scope(config, is_async=True), *arguments), may_wait)
 
     def _scope(self, config: RunnableConfig, is_async: bool = False) -> Scope:
         if not (isinstance(config, dict) and config.get("configurable", {}).get("thread_id") is not None):

@@ -25,7 +25,7 @@ class Settings:
     policy: Policy
     limits: Limits
     given_limits: Mapping[str, Any]
-    """`trigger`, `keep` and `context_window` as they were passed, for a run that changes some of them."""
+    """`trigger` and `keep` as they were passed, and the window in force, for a run that changes some of them."""
     states_window: bool
     """The user gave `context_window`, which overrules what any model's profile says."""
     summarizer: Summarizer | None

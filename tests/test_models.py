@@ -326,3 +326,18 @@ def test_an_overflow_that_a_middleware_catches_is_met_only_once(memory, trigger)
     saver = CompactingSaver(memory.connect(), trigger=trigger)
     say(memory, agent(saver, refusing(6000, TOO_LONG), middleware=[catching]), 40)
     assert [message.text for message in memory.call(saver, "history", CONFIG)].count("Yes.") == 39
+
+
+def test_an_overflow_that_a_node_cures_by_itself_is_met_only_once(memory):
+    model, refusals = refusing(6000, TOO_LONG), []
+
+    def cure(state):
+        try:
+            return {"messages": [model.invoke(state["messages"])]}
+        except Refused:
+            refusals.append(len(state["messages"]))
+            return {"messages": [model.invoke(state["messages"][-1:])]}
+
+    saver = CompactingSaver(memory.connect())
+    say(memory, StateGraph(MessagesState).add_node(cure).add_edge(START, "cure").compile(saver), 40)
+    assert len(refusals) == 1

@@ -4,12 +4,13 @@ import threading
 
 import pytest
 from langchain.agents.middleware import PIIMiddleware
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage, convert_to_openai_messages
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph
-from langgraph.types import Command, Send, interrupt
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Command, Overwrite, Send, interrupt
 
 from benchmarks.validity import alternates, problems
 from compacting_saver import CompactingSaver, ahistory, history
@@ -362,3 +363,23 @@ def test_no_old_report_is_taken_for_the_request_of_a_user_who_has_a_name(memory)
     for n in range(3):
         memory.call(graph, "invoke", {"messages": [HumanMessage(f"task {n}", name="ann")]}, LONG)
         assert next(m.text for m in seen[-1] if not is_ours(m)) == f"task {n}"
+
+
+def as_dicts(state):
+    return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *convert_to_openai_messages(state["messages"])]}
+
+
+def scrubbed(state):
+    return {"messages": Overwrite([type(m)(m.text.replace("Notes", "****")) for m in state["messages"]])}
+
+
+@pytest.mark.parametrize("rebuild", [as_dicts, scrubbed])
+@pytest.mark.parametrize("settings", [{}, {"full_state": True}, {"auto_recall": True}], ids=str)
+def test_a_node_that_rebuilds_the_list_without_ids_loses_nothing(memory, rebuild, settings):
+    saver = CompactingSaver(memory.connect(), summarizer(), trigger=("messages", 10), **settings)
+    model, bare = Model(respond=lambda _: "Understood."), memory.connect()
+    talk(memory, chat(saver, model, before=rebuild), 20)
+    assert max(map(len, model.requests)) <= 12
+    theirs, config = chat(bare, model, before=rebuild), {"configurable": {"thread_id": "bare"}}
+    talk(memory, theirs, 20, config)
+    assert gist(memory.call(saver, "history", CONFIG)) == gist(loaded(memory, theirs, config))

@@ -14,7 +14,19 @@ from typing import Any, Literal, NamedTuple
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from .content import mark_of, text_of
-from .messages import Item, content_of, field, id_of, is_message, leading_systems, role_of, stated_role, unwrapped
+from .messages import (
+    Item,
+    changed,
+    content_of,
+    field,
+    id_of,
+    ids_of,
+    is_message,
+    leading_systems,
+    role_of,
+    stated_role,
+    unwrapped,
+)
 from .providers import shortened, text_key
 
 ID_PREFIX = "compacted-"
@@ -135,6 +147,27 @@ def stand_in(items: Sequence[Item], text: str, name: Name, role: Literal["user",
         said = {"content": text, "id": identity} if takes_id(items) else {"content": named_text}
         return {"role" if "role" in sample else "type": stated, **said}
     return type(sample)((stated, named_text))
+
+
+def with_names_from(given: Sequence[Item], written: list[Item]) -> list[Item]:
+    """`written`, with our stand-ins back in it if it is a copy of `given` that a node has rebuilt without its ids.
+
+    A stand-in is known by its first line then, so the node may have edited the rest, as a scrubber does.
+    """
+    if len(written) < 2 or any({*ids_of(given)} & {*ids_of(written)}):
+        return written
+    places = [i for i, item in enumerate(given) if id_of(item) and (name_of(item) or reference_of(item))]
+    ours, named = {_opening(given, i): given[i] for i in places}, list(written)
+    for i, copy in enumerate(written if ours else ()):
+        if own := ours.pop(_opening(written, i), None):
+            named[i] = own if mark_of(own) == mark_of(copy) else changed(own, content=content_of(copy))
+    return named
+
+
+def _opening(items: Sequence[Item], i: int) -> tuple[str, ...]:
+    """A message's role and first line. A model may say "Understood." too, so that counts with the line before it."""
+    start = max(0, i - 1) if text_of(items[i]) == ACKNOWLEDGEMENT else i
+    return role_of(items[i]), *(text_of(item).partition("\n")[0] for item in items[start : i + 1])
 
 
 def without_name(text: str) -> str:

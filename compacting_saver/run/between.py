@@ -25,8 +25,8 @@ class Stopped(NamedTuple):
 
     view: View
     checkpoint_id: str
-    is_stored: bool = False
-    """The checkpoint holds the view's list, and so need not be read again."""
+    is_current: bool = False
+    """The run saved that checkpoint, so its view can be used without reading the list again."""
     sends: Any = None
     """The checkpoint's `Send`s, as the run had them."""
 
@@ -48,22 +48,22 @@ def view_of(scope: Scope, head: Head, earlier: View | None = None) -> View:
     return view.with_earlier_summaries(earlier.summary and earlier.summary.item)
 
 
-def compact_after_stop(stopped: Stopped, wanted: CompactionRequest, is_unsaved: bool) -> None:
+def compact_after_stop(stopped: Stopped, wanted: CompactionRequest, must_replace: bool) -> None:
     """Compact, now or in the background, if there is anything left to do.
 
-    `is_unsaved` says that the stored list is not the view's, and has to be replaced whatever its size.
+    `must_replace` says that the view has changed since its list was saved, so it is stored whatever its size.
     """
     view, scope, gauge = stopped.view, stopped.view.scope, Gauge.of(stopped.view)
     needs_more = is_due(view, gauge)
     if not scope.settings.background:
-        if needs_more or is_unsaved or wanted.overflow or wanted.takes_early_summary:
+        if needs_more or must_replace or wanted.overflow or wanted.takes_early_summary:
             compact_head(scope, wanted, stopped)
         return
-    if is_unsaved or wanted.overflow or (gauge.is_at_bound and can_take_effect(view.short)):
+    if must_replace or wanted.overflow or (gauge.is_at_bound and can_take_effect(view.short)):
         done = compact_head(scope, wanted, stopped, may_go_on=True)
         needs_more = done is not None and is_due(done.view, Gauge.of(done.view))
     if needs_more or view.job.is_planning or wanted.takes_early_summary:
-        later = wanted._replace(reason="trigger", overflow=None), stopped._replace(is_stored=False)
+        later = wanted._replace(reason="trigger", overflow=None), stopped._replace(is_current=False)
         scope.in_background(view.job, partial(compact_head, scope, *later), may_queue=True)
 
 
@@ -82,7 +82,7 @@ def compact_head(
         here = stopped if stopped and head.version[0] == stopped.checkpoint_id else None
         if stopped and not (here or is_at_rest(head.saved)):
             return None  # the run that is under way will see to it
-        if here and here.is_stored and not (attempt or head.served.is_replaced):
+        if here and here.is_current and not (attempt or head.served.is_replaced):
             view, sends = here.view, here.sends
         else:
             # Only a graph's own copy of the saver is sure to load the types in a `Send` as they were.

@@ -170,7 +170,7 @@ class Scope:
 
         def harmless_work() -> None:
             try:
-                with self.harmless():
+                with self.reporting_faults():
                     work()
             finally:
                 needed_loops.remove(needed)
@@ -178,7 +178,7 @@ class Scope:
         job.start(submit, harmless_work, self.store.loop, self.namespace if may_queue else None)
 
     @contextlib.contextmanager
-    def harmless(self) -> Iterator[None]:
+    def reporting_faults(self) -> Iterator[None]:
         """Report a fault in a compaction to the log and to `on_compaction`, and go on."""
         try:
             yield

@@ -33,7 +33,7 @@ def find(scope: Scope, caller: Caller, stored: CheckpointTuple | None) -> Found:
     This only reads.
     """
     found = Found(served(stored, scope.settings.channel) if stored else None)
-    with scope.harmless():
+    with scope.reporting_faults():
         if found.served and (head := _head_if_needed(scope, caller, found.served)):
             view = _view_for(scope, caller, head)
             if are_identical(view.items, head.items):

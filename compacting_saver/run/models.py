@@ -129,15 +129,15 @@ class Calls:
         self._habits, self._namespace, self._lists = habits, namespace, lists
         self.given: list[Item] = []
         """The list that this saver gave the task."""
-        self._failed: list[ModelCall] = []
-        self.last_failed: ModelCall | None = None
-        """The last call, if it failed. The node may have caught its error."""
+        self.failed: list[ModelCall] = []
+        """The node may have caught their errors."""
+        self.has_failed_last = False
 
     def note(self, call: ModelCall, counter: TokenCounter) -> bool:
         """Learn from a call that has ended. Returns whether its request held the list."""
-        self.last_failed = call if call.error else None
+        self.has_failed_last = call.error is not None
         if call.error:
-            self._failed.append(call)
+            self.failed.append(call)
         if not (self.given and share_sent(self.given, call.messages) >= _MOST_OF_THE_LIST):
             return False
         # In a graph that the task calls, some other node may see the list before the model does.
@@ -173,7 +173,7 @@ class Calls:
     def failed_with(self, error: BaseException) -> ModelCall | None:
         """The call that raised this error, or one of its causes."""
         causes = causes_of(error)
-        return next((call for call in reversed(self._failed) if call.error in causes), None)
+        return next((call for call in reversed(self.failed) if call.error in causes), None)
 
     def overflow(self, call: ModelCall, tokens: int) -> Overflow | None:
         """What it means that a call was refused while the list had these `tokens`. None if the list is not why."""

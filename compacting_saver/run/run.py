@@ -1,4 +1,4 @@
-"""One run of one graph, from its first step to its end. This file holds the run's state, and only it changes that.
+"""One run of one graph, from its first step to its end. This file holds the run's state, and only it sets the view.
 
 How it works
 
@@ -25,10 +25,10 @@ edit or remove the message. The list is folded again at the next step.
 
 Sync and async
 
-Each moment has a half that only reads and a half that acts. An async run tries the reading half on the event loop,
-where it seldom needs the store. If it does, it raises `WouldBlock` and is begun again on a worker. That is safe because
-a `View` cannot be changed: the reading half can only return a new one, and `_use` is the one place that keeps it. The
-acting half runs once, and on a worker if it can block.
+Loading, each step, each task's end and the run's end have a half that reads and a half that acts. An async run tries
+the reading half on the event loop, where it seldom needs the store. If it does, it raises `WouldBlock` and is begun
+again on a worker. That is safe because a `View` cannot be changed: the reading half can only fill caches and return a
+new one, and `_use` is the one place that keeps it. The acting half runs once, and on a worker if it can block.
 
 A fault of ours never fails the turn. It is logged, and the run goes on with the view that it had.
 """
@@ -129,7 +129,7 @@ class Run:
     # Before each step, and after the last.
 
     def enter(self) -> None:
-        """Called at the first step. At loading, LangGraph may yet refuse the run without a word."""
+        """Count the run as under way. That waits for its first step, since LangGraph may refuse it without a word."""
         self.is_joined = self.is_joined and self.loop.is_as_expected
         self.scope.thread.runs.add(self)
 
@@ -148,14 +148,15 @@ class Run:
         return threshold if is_due(view, gauge, threshold) or has_other_work else None
 
     def shorten(self, threshold: float) -> None:
+        """Compact if that is due. Then make the view on trial, and recall passages, if either is wanted."""
         scope = self.scope
-        with scope.harmless():
+        with scope.reporting_faults():
             wanted = self._wanted._replace(unanswered=self._unanswered())
             self._keep(shortened(self.view, wanted, may_go_on=True, threshold=threshold))
             if self.models.node_on_trial():
                 self.trial = self.shorter_view(None, Overflow(size_of_request(self.view), is_last_try=False))
         # A subgraph may hand its passages up, and only a parent that is joined takes them out again.
-        if scope.settings.auto_recall and (self._parent or not scope.namespace):
+        if scope.settings.auto_recall and (not scope.namespace or scope.engine.key in scope.config["configurable"]):
             with scope.logging_faults("was sent no recalled passages"):
                 view = self.view
                 self.recalled = self._recaller.fold_of(view.items, view.fold, view.short, view.archive)
@@ -240,7 +241,7 @@ class Run:
 
     def short_list_for_state(self) -> list[Item] | None:
         """For `saver.node()`: compact now if that is due. None if the state has the short list already."""
-        with self._changing, self.scope.harmless():
+        with self._changing, self.scope.reporting_faults():
             self._keep(shortened(self.view, self._wanted, may_go_on=self.scope.settings.background))
         return list(self.view.short) if self.view.fold.before else None
 

@@ -32,7 +32,7 @@ class CompactionRequest(NamedTuple):
     """So many of the last messages have to stay as they are."""
     overflow: Overflow | None = None
     asked: frozenset[Hashable] = frozenset()
-    """The request that the run began with, while it goes on."""
+    """Identifies the user's messages that began the run."""
     takes_early_summary: bool = False
     """The run has ended, and may have begun a summary below the trigger, which would otherwise go with the process."""
 

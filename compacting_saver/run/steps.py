@@ -31,7 +31,7 @@ class _Look(NamedTuple):
 class Steps:
     def __init__(self, run: Run) -> None:
         self._run, self._scope, self._loop = run, run.scope, run.loop
-        self._caller = task_in(run.scope.engine, run.scope.config) if run.scope.namespace else None
+        self._parent_task = task_in(run.scope.engine, run.scope.config) if run.scope.namespace else None
         """The parent's task that runs this subgraph."""
         self._tasks: dict[str, Task] = {}
         """Those of the step under way."""
@@ -72,7 +72,7 @@ class Steps:
     def _look(self, is_at_end: bool = False) -> _Look:
         """The view of the channel's list as it is now, and how full that is. This only reads."""
         run, view, look = self._run, self._run.view, _Look()
-        with self._scope.harmless():
+        with self._scope.reporting_faults():
             for task in self._tasks.values():
                 view = task.update(view)
             view = view.following(run.live)
@@ -82,7 +82,7 @@ class Steps:
                     self._scope.thread.counts.compacted(view.items, run.loaded.overhead)
             if (given := None if is_at_end else self._loop.input) is not None:
                 written = written_to(self._scope.settings.channel, given)
-                return _Look((self._caller and view.with_parents_summary(written)) or view.unfolded_for(written))
+                return _Look((self._parent_task and view.with_parents_summary(written)) or view.unfolded_for(written))
             look = _Look(view)  # which is still of use if a counter of the user's fails
             return _Look(view, Gauge.of(view))
         return look
@@ -162,46 +162,46 @@ class Steps:
                 warn_of_channel(scope, self._loop.values)
             if self._step is None and len(self._loop.steps) > 1 and gauge and gauge.load > BOUND:
                 warn_of_unjoined(scope)  # the loop took steps, and never called us
-            is_usual = self._is_finished and not (self._error or self._caller) and scope.settings.time_travel
+            is_usual = self._is_finished and not (self._error or self._parent_task) and scope.settings.time_travel
             has_more_to_store = run.is_unsaved or run.has_early_summary or scope.settings.full_state or self._is_delta
             return not is_usual or has_more_to_store or gauge is None or is_due(view, gauge)
         return False
 
     def _wrap_up(self) -> None:
-        run, view, caller = self._run, self._run.view, self._caller
-        with self._scope.harmless():
-            if caller:
-                self._report_to(caller)
+        run, view, parent = self._run, self._run.view, self._parent_task
+        with self._scope.reporting_faults():
+            if parent:
+                self._report_to(parent)
             if self._is_finished and is_per_call(self._scope.namespace):
                 return  # nothing will load its list again
             self._write_remark()
             # A subgraph that goes on from a copy of its parent's list takes the parent's summary at its next call.
-            if view.items and not (self._is_finished and caller and view.extends(caller.view.short)):
+            if view.items and not (self._is_finished and parent and view.extends(parent.view.short)):
                 # A run that saved nothing may have an update in its channel that is still only a pending write.
                 has_saved = not (run.loaded and run.saves.last_id == run.loaded.saved.checkpoint["id"])
                 stopped = Stopped(view, run.saves.last_id, has_saved, run.saves.last_sends)
                 compact_after_stop(stopped, self._wanted(), run.is_unsaved)
-            steps = range(self._loop.steps.start - 1, self._loop.step)  # from that of the checkpoint that it loaded
+            steps = range(self._loop.steps.start - 1, self._loop.step)  # with the step of the loaded checkpoint
             prune_as_it_goes(view, run.first_summary, steps)
 
-    def _report_to(self, caller: Task) -> None:
+    def _report_to(self, parent: Task) -> None:
         """Tell the task that called this subgraph what was done to its list, and learned of the models."""
         view, settings = self._run.view, self._scope.settings
         given = written_to(settings.channel, self._loop.given)
-        is_copy = view.origin == caller.view.origin
+        is_copy = view.origin == parent.view.origin
         if is_copy:
-            caller.habits.inside = self._run.models.seen()
+            parent.habits.inside = self._run.models.seen()
         if not self._is_finished:
-            caller.subgraph_failed(self._refused.overflow if self._refused and is_copy else None)
+            parent.subgraph_failed(self._refused.overflow if self._refused and is_copy else None)
             return
         folds, known = [view.fold, self._run.recalled], []
         if given and origin_of(given) == view.origin:
             theirs, in_state = summary_of(given, view.archive), view.summary_in_state
             if in_state and in_state.name != (theirs and theirs.name):  # it was resumed, or has `saver.node()`
                 # The parent may have a later summary by now. A state without one takes only the originals back.
-                folds.insert(0, unfolding(view.items, view.archive, like=given if caller.view.summary_in_state else ()))
+                folds.insert(0, unfolding(view.items, view.archive, like=given if parent.view.summary_in_state else ()))
             known = known_in_archive(view.short, view.archive, settings.policy.prefix, like=given)
-        caller.subgraph_ended(folds, known)
+        parent.subgraph_ended(folds, known)
 
     def _write_remark(self) -> None:
         """Store what a reader of the last checkpoint cannot work out without this run."""

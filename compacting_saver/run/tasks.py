@@ -3,7 +3,7 @@ the originals again, so that the graph's reducer, routers and result never see t
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.messages import RemoveMessage
@@ -18,7 +18,7 @@ from ..archive.known import KnownFold
 from ..plan.fold import NO_FOLD, Fold
 from ..plan.goal import Overflow
 from ..plan.messages import Item, are_identical, begins_with, id_of, ids_of, is_message, role_of
-from ..plan.standins import name_of
+from ..plan.standins import name_of, with_names_from
 from .engine import Engine
 from .models import Calls, share_sent
 from .run import Run, run_in
@@ -34,23 +34,15 @@ _CURE = (
 _CURE_FOR_OPTING_OUT = 'It has metadata={"compaction": False}; take that out, or shorten the list in the node.'
 
 
-def _harmless[T](method: Callable[[Task, T], T]) -> Callable[[Task, T], T]:
-    """After a fault of ours, what was read or written passes through as it is."""
-
-    @functools.wraps(method)
-    def guarded(task: Task, value: T) -> T:
-        with task.scope.logging_faults(f"met a bug in compacting_saver, so a task's {method.__name__} was left alone"):
-            return method(task, value)
-        return value
-
-    return guarded
-
-
 class Task:
     def __init__(self, run: Run, node: Node) -> None:
-        self.scope, self.node, self._run, self._name = run.scope, node, run, run.scope.settings.channel
+        self.scope, self.node, self._run = run.scope, node, run
+        self._state_key = run.scope.settings.channel
+        """The run's `channel` has another name where the state is a bare list, or an entrypoint's."""
         self._folds: list[Fold] = []
         """What has been done to the lists that the task holds, in order. Its writes are undone in reverse."""
+        self._given: list[Item] = []
+        """The last list that it was handed."""
         self._lent: list[tuple[list[Item], list[Item]]] = []
         """Each short list that the task holds in the place of the state's own, and what was in it."""
         self._written: list[Item] = []
@@ -83,11 +75,12 @@ class Task:
 
     # Reading.
 
-    @_harmless
     def read(self, state: Any) -> Any:
         """`state` with the short list in it. A `Send` may have the list under any key."""
-        short = map_lists(state, None if self.node.was_sent else self._name, self._shown)
-        return state if short is state else without_stale_event(short, self._name)
+        with self.scope.logging_faults("met a bug in compacting_saver, so a task's read was left alone"):
+            short = map_lists(state, None if self.node.was_sent else self._state_key, self._shown)
+            return state if short is state else without_stale_event(short, self._state_key)
+        return state
 
     def _shown(self, given: list[Item]) -> list[Item]:
         run = self._run
@@ -97,6 +90,7 @@ class Task:
             recalled = NO_FOLD if self.node.has_subgraph or self.trial else run.recalled
             items = self._folded(self._folded(items, self.view.fold), recalled)
             self._note_given(items)
+        self._given = items
         if self.node.blocks_user_input:  # and would take what a tool said, quoted in our summary, for the user's words
             return [item for item in items if not name_of(item)]
         if items is not given and (given is run.live or given is run.reordered.before):
@@ -119,11 +113,12 @@ class Task:
 
     # Writing.
 
-    @_harmless
     def write(self, writes: Writes) -> Writes:
         """The writes as they would have been on the bare saver. The task's router reads them next."""
-        self._repeat_changes_in_place()
-        return [(to, self._written_value(to, value)) for to, value in writes]
+        with self.scope.logging_faults("met a bug in compacting_saver, so a task's write was left alone"):
+            self._repeat_changes_in_place()
+            return [(to, self._written_value(to, value)) for to, value in writes]
+        return writes
 
     def _written_value(self, to: str, value: Any) -> Any:
         if to not in (self._run.channel, TASKS):
@@ -131,7 +126,7 @@ class Task:
         value = self._undone_value(value)
         if to == TASKS:
             return value
-        written = written_to(self._name, value)
+        written = written_to(self._state_key, value)
         self._written += written
         if not (self.habits.calls_model or self.node.has_subgraph) and self._has_new_reply(written):
             self.habits.calls_model = True  # through a provider's own SDK, which tells no callback
@@ -148,10 +143,13 @@ class Task:
         if is_message(value) and id_of(value):  # one message by itself
             undone = self._undone([value])
             return value if are_identical(undone, [value]) else undone
-        return map_lists(value, self._name, self._undone)
+        return map_lists(value, self._state_key, self._undone)
 
     def _undone(self, written: list[Item]) -> list[Item]:
-        if written is self._verbatim or not (self._folds or self._run.view.fold.before):
+        if written is self._verbatim:
+            return written
+        written = with_names_from(self._given, written)
+        if not (self._folds or self._run.view.fold.before):
             return written
         current = self._run.view.fold  # another, if the state has been given its originals since the task began
         for fold in [*reversed(self._folds), *([] if current in self._folds else [current])]:
@@ -219,7 +217,7 @@ class Task:
             gentle = overflow._replace(is_last_try=self._retries > 0)
             if shorter := self._run.shorter_view(self.trial, gentle):
                 self.trial, self._retries = shorter if shorter.unsaved else None, self._retries + 1
-                self._folds, self._lent, self._calls.given = [], [], []
+                self._folds, self._lent, self._calls.given, self._calls.failed = [], [], [], []
                 self.node.lists.clear()
                 self.node.run_again(self.read)
 
@@ -237,27 +235,27 @@ class Task:
 
     def _has_work_left(self, error: Exception | None) -> bool:
         """This only reads."""
-        if self.trial or self._calls.last_failed or (error and not isinstance(error, GraphBubbleUp)):
+        if self.trial or self._calls.failed or (error and not isinstance(error, GraphBubbleUp)):
             return True
-        with self.scope.harmless():
+        with self.scope.reporting_faults():
             view = self._run.view
             return bool(self._withheld) or view.unfolded_for(self._all_written(error)) is not view
         return False
 
     def _do_what_is_left(self, error: Exception | None) -> None:
-        with self.scope.harmless():
-            if failed := self._calls.last_failed:  # even if the node caught the error, or every turn would meet it
+        with self.scope.reporting_faults():
+            for failed in self._calls.failed:  # even if the node caught the error, or every turn would meet it
                 self._learn_from(failed)
             if error and not isinstance(error, GraphBubbleUp):
                 self._after_error(error)
                 return
-            if self.trial and not (failed or isinstance(error, GraphInterrupt)):  # or it has not been seen to work
+            if self.trial and not (self._calls.has_failed_last or isinstance(error, GraphInterrupt)):  # it has worked
                 self._run.keep_trial(self.trial)
             self._run.unfold_for(self._all_written(error))
 
     def _all_written(self, error: Exception | None) -> list[Item]:
         """A subgraph's `Command.PARENT` arrives as an error, and LangGraph writes its update afterwards."""
-        handed = written_to(self._name, handed_to_parent(error))
+        handed = written_to(self._state_key, handed_to_parent(error))
         return [*self._written, *self._undone(handed)] if handed else self._written
 
     def _rewrite(self) -> None:

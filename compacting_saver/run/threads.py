@@ -181,10 +181,9 @@ class Thread:
         self.counts.keep_only(short)
         for name in [*filter(is_per_call, list(self._namespaces))]:
             self._namespaces.pop(name, None)
-        if self._jobs:
-            self.drop_used_plans()
-            for origin in [origin for origin, job in list(self._jobs.items()) if not job.is_planning][:-_MOST_JOBS]:
-                self._jobs.pop(origin, None)
+        self.drop_used_plans()
+        for origin in [origin for origin, job in list(self._jobs.items()) if not job.is_planning][:-_MOST_JOBS]:
+            self._jobs.pop(origin, None)
 
     def drop_used_plans(self) -> None:
         for job in () if self.runs else list(self._jobs.values()):

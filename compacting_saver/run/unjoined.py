@@ -24,7 +24,7 @@ def saved(scope: Scope, checkpoint: Checkpoint, metadata: CheckpointMetadata) ->
     """Called after each checkpoint that no joined run has saved."""
     state, slot = scope.state, find_slot(checkpoint, scope.settings.channel)
     state.last_saved, is_at_end = checkpoint["id"], ends_run(checkpoint, metadata)
-    with scope.harmless():
+    with scope.reporting_faults():
         if checkpoint["id"] in state.stops:
             _stopped(scope, checkpoint["id"])
         elif slot is None:
@@ -45,7 +45,7 @@ def stopped(scope: Scope, checkpoint_id: str, writes: Sequence[tuple[str, Any]])
     """Called after the writes of a task that failed or paused, and so ended its run."""
     state, error = scope.state, dict(writes).get(ERROR)
     state.stops[checkpoint_id] = error if isinstance(error, BaseException) else state.stops.get(checkpoint_id)
-    with scope.harmless():
+    with scope.reporting_faults():
         # Writes may overtake their checkpoint, and then `saved` takes it from here.
         if state.last_saved >= checkpoint_id or scope.store.get(scope.at(checkpoint_id)):
             _stopped(scope, checkpoint_id)
@@ -61,12 +61,12 @@ def _at_rest(
     scope: Scope, items: list[Item] | None, error: BaseException | None, is_run: bool, stopped_at: str = ""
 ) -> None:
     """Compact a list that has come to rest. `items` is None if the checkpoint does not hold the list itself."""
-    state, loaded, is_unsaved = scope.state, scope.state.loaded, False
+    state, loaded, must_replace = scope.state, scope.state.loaded, False
     if items is None:
         head = scope.head()
         if head is None:
             return
-        items, is_unsaved = head.items, head.slot.is_delta
+        items, must_replace = head.items, head.slot.is_delta
     view = View.empty(scope).following(items)
     if scope.namespace and not error and view.extends(scope.callers_list()):
         return  # it takes its parent's summary when it is next loaded
@@ -78,8 +78,8 @@ def _at_rest(
     view = view.up_to_date().with_outline(loaded.outline).with_earlier_summaries(loaded.summary and loaded.summary.item)
     overflow = overflow_in(error, size_of_request(view)) if error else None
     wanted = CompactionRequest("overflow", overflow=overflow) if overflow else CompactionRequest()
-    is_unsaved = is_unsaved or bool(view.fold.before) or not are_identical(view.items, items)
-    compact_after_stop(Stopped(view, stopped_at), wanted, is_unsaved)
+    must_replace = must_replace or bool(view.fold.before) or not are_identical(view.items, items)
+    compact_after_stop(Stopped(view, stopped_at), wanted, must_replace)
     prune_as_it_goes(view, loaded.summary, None)
     state.loaded = Loaded()
     if not (scope.namespace or scope.thread.runs):

@@ -1,4 +1,4 @@
-"""A graph's list, and the short list that its nodes get instead.
+"""A graph's list, and the short list that its nodes get instead, from the state or in a `Send`.
 
 A `View` never changes. Each method returns a new one, or the same one if there was nothing to do. They may read the
 archive, but store nothing, so any of them can be given up half way and begun again.
@@ -233,7 +233,7 @@ class View:
 
     def once_saved(self) -> View:
         """For when its compactions are stored. The known folds have had their chance, unless a summary is owed."""
-        known = self.known if self.summary and self.summary.name.draft else ()
+        known = () if self.summary and not self.summary.name.draft else self.known
         return replace(self, archive=self.scope.archive(), unsaved=(), known=known) if self.unsaved else self
 
 

@@ -70,6 +70,8 @@ def compact(scope: Scope) -> Compaction | None:
     except Exception as error:
         scope.report_fault("manual", error)
         raise
+    if not done and (head := scope.head(scope.named_id)) and head.is_exact:
+        raise RuntimeError(f"thread {scope.thread.id!r} keeps changing; compact it when no run is under way")
     return next(iter(done.reports), None) if done else None
 
 
