@@ -120,10 +120,11 @@ def test_skipping_the_calls_under_the_trigger_changes_no_score(workload, trigger
     assert skipping[-1]
 
 
-def test_only_the_calls_around_a_compaction_go_through_the_graph(monkeypatch):
+@pytest.mark.parametrize("workload", ["chat", "long-run"])
+def test_only_the_calls_around_a_compaction_go_through_the_graph(workload, monkeypatch):
     played, generate = [], Player._generate
     monkeypatch.setattr(Player, "_generate", lambda *args, **_: played.append(1) or generate(*args))
-    messages = synthetic("chat", 600).messages
+    messages = synthetic(workload, 600).messages
     replayed(messages, None)
     assert not played
     summaries = len(replayed(messages, 16_000).compactions)

@@ -21,6 +21,7 @@ from langgraph.graph import END, START, StateGraph
 from langsmith import tracing_context
 
 from .. import CompactingSaver, Compaction
+from ..plan.limits import BOUND
 from ..plan.messages import field, role_of
 from .scores import Bill, InView, Prices, Reuse, size_of
 
@@ -85,6 +86,8 @@ class Replay:
         self.in_view = InView(recording.reuse)
         self.compactions: list[Compaction] = []
         self._recording, self._trigger = recording, trigger or math.inf
+        self._limit_in_run = self._trigger if model else BOUND * self._trigger
+        """A model begins its summary at the trigger. `Digest` waits until the list is at its bound, or the run ends."""
         self._messages = list(recording.messages)
         """Each reply that has been scored is a copy with this replay's usage, since the saver reads that."""
         self._prompt: list[BaseMessage] = []
@@ -93,13 +96,13 @@ class Replay:
         self._prompted = self._written = self._turn_end = 0
         """How many of the messages had been said by then, are in the graph, and will be when this turn ends."""
         self._is_settled = True
-        """False after a prompt that the saver changed, since it may not be done."""
+        """False after a compaction, until a prompt that the saver has left as it was shows that it is done."""
         self._player = Player(play=self._play)
         self._saver = CompactingSaver(
             InMemorySaver(),
             trigger=("tokens", trigger) if trigger else None,
             summarizer=model and model.with_config(callbacks=[_Billing(self.summaries_bill)]),
-            on_compaction=self.compactions.append,
+            on_compaction=self._note,
         )
 
     def run(self) -> None:
@@ -116,6 +119,10 @@ class Replay:
                     first_reply = next(i for i in turn if role_of(self._messages[i]) == "assistant")
                     graph.invoke(self._write_up_to(first_reply), _CONFIG, durability="exit")
 
+    def _note(self, compaction: Compaction) -> None:
+        self.compactions.append(compaction)
+        self._is_settled = False
+
     def _tools(self, state: _State) -> _State:
         return self._write_up_to(self._skip_calls())
 
@@ -125,11 +132,11 @@ class Replay:
         return {"messages": [reply]}
 
     def _skip_calls(self) -> int:
-        """Score this turn's calls, up to the last one before the trigger. Returns its place, or the turn's end."""
-        recording = self._recording
+        """Score this turn's calls, up to the last one before the saver acts. Returns its place, or the turn's end."""
         while (place := self._next_reply()) < self._turn_end:
-            coming = recording.tokens_before[self._next_reply(1)] - recording.tokens_before[self._prompted]
-            if self.bill.tokens + coming >= self._trigger or not self._is_settled:
+            following = self._next_reply(1)
+            limit = self._limit_in_run if following < self._turn_end else self._trigger
+            if self._uncompacted_prompt(following) >= limit or not self._is_settled:
                 return place
             self._score(self._messages[self._prompted : place])
         return self._turn_end
@@ -139,9 +146,14 @@ class Replay:
         replies, number = self._recording.replies, self._calls + later
         return replies[number] if number < len(replies) else len(self._messages)
 
+    def _uncompacted_prompt(self, place: int) -> int:
+        """The tokens of the prompt for the reply at `place`, if the saver changes nothing until then."""
+        tokens_before = self._recording.tokens_before
+        return self.bill.tokens + tokens_before[place] - tokens_before[self._prompted]
+
     def _play(self, prompt: list[BaseMessage]) -> BaseMessage:
-        sizes, place = self._recording.tokens_before, self._next_reply()
-        unchanged = self.bill.tokens + sizes[place] - sizes[self._prompted]
+        place = self._next_reply()
+        unchanged = self._uncompacted_prompt(place)
         if prompt[: len(self._prompt)] != self._prompt:
             self._prompt = []
             self.bill.start()
