@@ -1,9 +1,11 @@
 """`compare`: what a store's own threads would cost at each trigger, and what would stay in view."""
 
-import heapq
 import sys
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Callable
+from heapq import nlargest
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,61 +13,41 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from tqdm import tqdm
 
-from ..extras import require
 from ..plan.messages import as_message
-from .commands import Sweep, config_of, saver_for
+from .commands import Threads, config_of
 from .replay import Player, Recording, Replay
-from .stores import Database, opened
-from .terminal import UserError, json_line, one_line, row
+from .terminal import UserError, print_json_list, row
 
 CAVEAT = (
     "The replies are the recorded ones, so this cannot show how a model would act on a shorter prompt. The bill takes "
-    "it that the cache never expires. 'In view' is the share of the paths, ids and quoted lines that replies repeat "
-    "which their prompt still held, word for word: it does not measure whether a summary is true, or keeps the gist."
+    "it that the cache never expires, and that summaries share none of it. 'In view' is the share of the paths, ids "
+    "and quoted lines that replies repeat which their prompt still held, word for word: it does not measure whether a "
+    "summary is true, or keeps the gist."
 )
 _USUAL_SUMMARY = " ".join(f"This is note {n} of the summary." for n in range(60))
 """Of about 500 tokens. It stands in for a model's, to find out how much the model will read."""
 Row = dict[str, Any]
 
 
-def compare(options: Namespace) -> int:
-    plot = None if options.plot is None else _plot_file(options.plot)
-    model = _chat_model(options.summarizer) if options.summarizer else None
-    with opened(options.store, writable=False) as database:
-        threads, has_failed = _read(database, options)
-    if model:
-        rehearsal = _replay(threads, options, Player(play=lambda _: AIMessage(_USUAL_SUMMARY)))
+def compare(threads: Threads, options: Namespace) -> None:
+    recordings = _read(threads, options)
+    if options.model:
+        rehearsal = _replay(recordings, options, Player(play=lambda _: AIMessage(_USUAL_SUMMARY)), threads.fail)
         tokens = sum(each["summarizer_tokens"] for each in rehearsal)
-        print(one_line(f"{options.summarizer} will read about {tokens:,} tokens. Ctrl-C stops it."), file=sys.stderr)
-    recorded = _recorded([*threads.values()])
-    rows = [each | recorded for each in _replay(threads, options, model)]
-    print("[\n" + ",\n".join(map(json_line, rows)) + "\n]" if options.json else _table(rows, bool(model)))
-    if plot:
-        _draw(rows, plot)
-    return int(has_failed or any(each["failed_summaries"] for each in rows))
+        print(f"The model will read about {tokens:,} tokens. Ctrl-C stops it.", file=sys.stderr)
+    recorded = _recorded([*recordings.values()])
+    rows = [each | recorded for each in _replay(recordings, options, options.model, threads.fail)]
+    if options.json:
+        print_json_list(rows)
+    else:
+        _print_table(rows, bool(options.model))
+    if options.plot:
+        _draw(rows, options.plot)
 
 
-def _plot_file(name: str) -> Path:
-    require("matplotlib", "plot", "--plot")
-    path = Path(name.strip()).expanduser()
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
-        raise UserError(f"--plot {name!r} must name a file that ends in .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise UserError(f"--plot {name!r}: there is no folder {path.parent}")
-    return path
-
-
-def _chat_model(name: str) -> BaseChatModel:
-    try:
-        model: BaseChatModel = require("langchain.chat_models", "langchain", "--model").init_chat_model(name)
-    except ValueError as error:
-        raise UserError(f"--model {name!r} could not be created: {error}") from error
-    return model
-
-
-def _read(database: Database, options: Namespace) -> tuple[dict[str, Recording], bool]:
-    """The named threads, or else the longest, and whether any thread could not be read."""
-    saver, every_thread = saver_for(database, options), Sweep(database, [])
+def _read(threads: Threads, options: Namespace) -> dict[str, Recording]:
+    """The named threads, or else the longest."""
+    saver = threads.saver
 
     def length(thread_id: str) -> int | None:
         """In tokens, with what compactions have taken out, but without reading the archive."""
@@ -80,30 +62,28 @@ def _read(database: Database, options: Namespace) -> tuple[dict[str, Recording],
             raise UserError(f"it has no reply of a model in channel {options.channel!r}")
         return recording if recording.replies else None
 
-    names = options.threads or [
-        name for name, _ in heapq.nlargest(options.sample, every_thread.each(length), key=lambda found: found[1])
-    ]
-    chosen = Sweep(database, names)
-    if not (names and (threads := dict(chosen.each(record)))):
+    names = options.threads or [name for name, _ in nlargest(options.sample, threads.each(length), key=itemgetter(1))]
+    if not (names and (recordings := dict(threads.each(record, names)))):
         raise UserError(f"found no thread to replay in channel {options.channel!r}; inspect lists the store's threads")
-    return threads, every_thread.failures + chosen.failures > 0
+    return recordings
 
 
-def _replay(threads: dict[str, Recording], options: Namespace, model: BaseChatModel | None) -> list[Row]:
+def _replay(
+    recordings: dict[str, Recording], options: Namespace, model: BaseChatModel | None, fail: Callable[[str], None]
+) -> list[Row]:
     """A row of scores for each trigger, and a last one for no compaction."""
     rows, triggers = [], [*options.triggers, None]
-    with tqdm(total=len(threads) * len(triggers), unit="replay", disable=None, leave=False) as progress:
+    with tqdm(total=len(recordings) * len(triggers), unit="replay", disable=None, leave=False) as progress:
         for trigger in triggers:
             sums: Counter[str] = Counter()
             billed, largest = 0.0, 0
-            for thread_id, recording in threads.items():
+            for thread_id, recording in recordings.items():
                 replay = Replay(recording, trigger, options.prices, model)
                 replay.run()
                 summaries = [c for c in replay.compactions if "Digest" in c.strategy or "Summarize" in c.strategy]
                 errors = [c.error for c in replay.compactions if c.error]
                 if errors:
-                    why = f"error: thread {thread_id!r} at {trigger:,}: summaries failed: {len(errors)} ({errors[0]})"
-                    tqdm.write(one_line(why), sys.stderr)
+                    fail(f"thread {thread_id!r} at {trigger:,}: summaries failed: {len(errors)} ({errors[0]})")
                 billed += replay.bill.total + replay.summaries_bill.total
                 largest = max(largest, replay.bill.largest_prompt)
                 sums.update(
@@ -133,29 +113,25 @@ def _recorded(threads: list[Recording]) -> Row:
     }
 
 
-def _table(rows: list[Row], has_model: bool) -> str:
+def _print_table(rows: list[Row], has_model: bool) -> None:
     whole = rows[-1]
-    lines = [
-        f"Threads: {whole['threads']:,}. Model calls: {whole['calls']:,}. Things reused: {whole['reused']:,}.\n",
-        row("trigger", "billed", "largest prompt", "summaries", "in view", "bill against none"),
-    ]
+    print(f"Threads: {whole['threads']:,}. Model calls: {whole['calls']:,}. Things reused: {whole['reused']:,}.\n")
+    print(row("trigger", "billed", "largest prompt", "summaries", "in view", "bill against none"))
     for each in rows:
         in_view = f"{each['in_view']:.1%}" if each["reused"] else "-"
         ratio = f"{each['billed'] / whole['billed']:.2f}x" if whole["billed"] else "-"
         cells = round(each["billed"]), each["largest_prompt"], each["summaries"], in_view, ratio
-        lines.append(row(each["trigger"] or "none", *cells))
-    lines.append("")
+        print(row(each["trigger"] or "none", *cells))
+    print()
     if not has_model:
-        lines.append("Digest wrote the summaries, at no cost. With --model, a model does, and is billed too.")
+        print("Digest wrote the summaries, at no cost. With --model, a model does, and is billed too.")
     if whole["system_tokens"] is None:
-        lines.append("No reply has usage_metadata, so a system prompt that is not in the list is left out.")
+        print("No reply has usage_metadata, so a system prompt that is not in the list is left out.")
     else:
-        lines.append(
-            f"By the replies' usage, the system prompt and tools take up to {whole['system_tokens']:,} tokens."
-        )
+        print(f"By the replies' usage, the system prompt and tools take up to {whole['system_tokens']:,} tokens.")
     if (share := whole["recorded_cache_share"]) is not None:
-        lines.append(f"Of the recorded input, {share:.0%} came from the cache. The bills above count no expiry.")
-    return "\n".join([*lines, "compare --help says what these scores can and cannot show."])
+        print(f"Of the recorded input, {share:.0%} came from the cache. The bills above count no expiry.")
+    print("compare --help says what these scores can and cannot show.")
 
 
 def _draw(rows: list[Row], path: Path) -> None:

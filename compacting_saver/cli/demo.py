@@ -1,10 +1,11 @@
 """A long chat through a real graph, with a scripted model: no key, no network."""
 
 from langchain_core.messages import AIMessage, HumanMessage
-from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
 
 from .. import CompactingSaver
+from .commands import config_of
 from .terminal import indented
 
 TRIGGER = 800
@@ -22,14 +23,12 @@ ANSWER = (
 
 
 def demo() -> int:
-    from langgraph.graph import START, MessagesState, StateGraph
-
     script = [*OPENING, *((REQUEST.format(8 + day % 7, day), ANSWER.format(day)) for day in range(1, 56))]
     replies = iter(reply for _, reply in script)
     saver = CompactingSaver(InMemorySaver(), trigger=("tokens", TRIGGER))
     builder = StateGraph(MessagesState).add_node("model", lambda state: {"messages": [AIMessage(next(replies))]})
     graph = builder.add_edge(START, "model").compile(checkpointer=saver)
-    config: RunnableConfig = {"configurable": {"thread_id": "demo"}}
+    config = config_of("demo")
 
     print(f"A chat of {len(script)} turns on CompactingSaver(InMemorySaver(), trigger=('tokens', {TRIGGER})).\n")
     print("turn  tokens that the next turn loads")

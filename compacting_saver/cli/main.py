@@ -7,12 +7,17 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import NoReturn, cast
 
+from langchain_core.language_models import BaseChatModel
+
+from ..extras import require
 from . import commands
 from .compare import CAVEAT, compare
 from .demo import demo
 from .scores import Prices
+from .stores import opened
 from .terminal import UserError, one_line, without_passwords
 
 _AMOUNT = re.compile(r"(token|message|fraction)s?\s*[:=]\s*(\d{1,3}(?:[,_]\d{3})+|\d*\.?\d+)\s*(k|%)?")
@@ -61,10 +66,24 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _model(text: str) -> str:
+def _model(text: str) -> BaseChatModel:
     """The provider's name in any case. The model's own name is the provider's to judge."""
     provider, colon, name = text.strip().partition(":")
-    return f"{provider.lower()}:{name}" if colon else provider
+    init_chat_model = require("langchain.chat_models", "langchain", "--model").init_chat_model
+    try:
+        return cast(BaseChatModel, init_chat_model(f"{provider.lower()}:{name}" if colon else provider))
+    except ValueError as error:
+        raise UserError(f"--model {text!r} could not be created: {error}") from error
+
+
+def _plot_file(name: str) -> Path:
+    require("matplotlib", "plot", "--plot")
+    path = Path(name.strip()).expanduser()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or path.is_dir():
+        raise UserError(f"--plot {name!r} must name a file that ends in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise UserError(f"--plot {name!r}: there is no folder {path.parent}")
+    return path
 
 
 def _add_settings(sub: argparse.ArgumentParser) -> None:
@@ -83,9 +102,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+    def command(run: Callable[[commands.Threads, argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
         sub = subparsers.add_parser(run.__name__, help=summary, description=summary)
-        sub.set_defaults(run=run, model=None, trigger=None, keep=None, context_window=None)
+        sub.set_defaults(run=run, model=None, trigger=None, keep=None, context_window=None, dry_run=False)
         sub.add_argument("--full-state", action="store_true", help="the application passes full_state=True")
         sub.add_argument("store", metavar="STORE", help="a SQLite path or a postgresql:// URL")
         sub.add_argument(
@@ -93,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         return sub
 
-    subparsers.add_parser("demo", help="watch a long chat being compacted, offline").set_defaults(run=lambda _: demo())
+    subparsers.add_parser("demo", help="watch a long chat being compacted, offline").set_defaults(run=demo)
 
     sub = command(commands.inspect, "list the threads by size, or show one thread's compactions and summary")
     sub.add_argument("thread", metavar="THREAD", nargs="?")
@@ -115,11 +134,11 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--prices", type=_prices, default=Prices(), metavar="CACHED,NEW,OUTPUT", help="of a token (default: 0.1,1.25,5)"
     )
-    sub.add_argument(
-        "--model", type=_model, dest="summarizer", metavar="PROVIDER:NAME", help="writes the summaries, at your cost"
-    )
+    sub.add_argument("--model", type=_model, metavar="PROVIDER:NAME", help="writes the summaries, at your cost")
     sub.add_argument("--json", action="store_true")
-    sub.add_argument("--plot", metavar="FILE", help="draw the bill against what stays in view: .png, .svg or .pdf")
+    sub.add_argument(
+        "--plot", type=_plot_file, metavar="FILE", help="draw the bill against what stays in view: .png, .svg or .pdf"
+    )
 
     sub = command(commands.history, "print a thread's full transcript")
     sub.add_argument("thread", metavar="THREAD")
@@ -136,6 +155,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run_on_store(options: argparse.Namespace) -> int:
+    writable = options.run in (commands.compact, commands.erase, commands.restore) and not options.dry_run
+    with opened(options.store, writable) as database:
+        threads = commands.Threads(database, options)
+        options.run(threads, options)
+    return 1 if threads.has_failed else 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -143,7 +170,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(handlers=[logging.NullHandler()])  # each failure gets one line, ours
     try:
         options = _parser().parse_args([*(word.lower() for word in arguments[:1]), *arguments[1:]])
-        status: int = options.run(options)
+        status = demo() if options.run is demo else _run_on_store(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("Interrupted. Each thread is either done or as it was.", file=sys.stderr)

@@ -32,9 +32,6 @@ class Database:
     def has_thread(self, thread_id: str) -> bool:
         return bool(self.value("SELECT 1 FROM checkpoints WHERE thread_id = ? LIMIT 1", thread_id))
 
-    def count_threads(self) -> int:
-        return sum(1 for _ in self.threads())
-
     def threads(self) -> Iterator[str]:
         """One step through the primary key for each thread, however many checkpoints it has."""
         thread_id = self.value("SELECT min(thread_id) FROM checkpoints")
@@ -96,10 +93,8 @@ def _postgres(url: str, writable: bool) -> Iterator[Database]:
     import psycopg
 
     try:
-        options = {"connect_timeout": 10, **psycopg.conninfo.conninfo_to_dict(url)}
-        connection = psycopg.connect(
-            psycopg.conninfo.make_conninfo("", **options), autocommit=True, prepare_threshold=None
-        )
+        options: dict[str, Any] = {"connect_timeout": 10, **psycopg.conninfo.conninfo_to_dict(url)}
+        connection = psycopg.connect(**options, autocommit=True, prepare_threshold=None)
     except psycopg.Error as error:
         raise UserError(f"cannot connect to Postgres: {str(error).splitlines()[0]}") from error
     with contextlib.closing(connection):

@@ -25,13 +25,19 @@ def json_line(value: object) -> str:
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False, default=str))
 
 
+def print_json_list(values: Iterable[object]) -> None:
+    """Print each value as it comes, on a line of its own."""
+    print("[", end="")
+    for i, value in enumerate(values):
+        print("," if i else "", json_line(value), sep="\n", end="")
+    print("\n]")
+
+
 def row(*cells: object) -> str:
     """Numbers in columns, then one text. The text comes last so that rows can be printed as they are found."""
     *columns, text = cells
-    return (
-        "".join(f"{cell:>16,}" if isinstance(cell, int) else f"{cell!s:>16}" for cell in columns)
-        + f"  {one_line(str(text))}"
-    )
+    aligned = "".join(f"{cell:>16,}" if isinstance(cell, int) else f"{cell!s:>16}" for cell in columns)
+    return f"{aligned}  {one_line(str(text))}"
 
 
 def without_passwords(text: str, arguments: Iterable[str]) -> str:
