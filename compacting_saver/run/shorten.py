@@ -180,17 +180,17 @@ def _with_early_summary(view: View, wanted: CompactionRequest) -> View:
 def _next_shortening(planning: Planning, gauge: Gauge, may_go_on: bool, is_trial: bool) -> Shortening | None:
     """Reuse a paid summary, begin one in the background, draft one, or wait for one."""
     view, goal = planning.view, planning.goal
-    settings, job, can_fold_now = view.scope.settings, view.job, can_take_effect(view.short)
+    settings, job = view.scope.settings, view.job
     if known := known_shortening(view, goal):
-        return known if can_fold_now else None
+        return known if can_take_effect(view.short) else None
 
-    is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_fold_now)
+    is_urgent = goal.forced or (gauge.is_at_bound and goal.reason != "catch-up" and can_take_effect(view.short))
     if may_go_on and not is_urgent:
         # A strategy that needs no model is quick, so it can wait for the bound, or for the run to end.
         if settings.summarizer or settings.background:
             view.scope.in_background(job, planning.run)
         return None
-    if not can_fold_now:
+    if not can_take_effect(view.short):
         return None
 
     never_waits = may_go_on and settings.background

@@ -51,6 +51,8 @@ class Line:
     has_calls: bool = False
     place: int = 0
     """Its index among all the lines."""
+    _stated: dict[tuple[int, re.Pattern[str] | None], bool] = field(default_factory=dict, repr=False)
+    """The answers of `states`, which is asked the same many times, and whose patterns are slow."""
 
     @cached_property
     def pieces(self) -> list[str]:
@@ -70,8 +72,11 @@ class Line:
 
     def states(self, i: int, cue: re.Pattern[str] | None = None) -> bool:
         """Tell whether a piece is no question, and has `cue` if one is given."""
-        text = self.pieces[i].strip(f" {GAP}{BREAK}")
-        return not text.endswith(("?", "？")) and (cue is None or bool(cue.search(text if i else self.lead + text)))
+        if (i, cue) not in self._stated:
+            text = self.pieces[i].strip(f" {GAP}{BREAK}")
+            has_cue = cue is None or bool(cue.search(text if i else self.lead + text))
+            self._stated[i, cue] = has_cue and not text.endswith(("?", "？"))
+        return self._stated[i, cue]
 
     def written(self, chosen: Collection[int | str]) -> str:
         """Write the line with these of its pieces, given by index, and of its identifiers."""
