@@ -40,8 +40,9 @@ def name_of_model(model: BaseChatModel | None) -> str | None:
 
 def key_of(model: BaseChatModel | None) -> object:
     """Equal for two objects that call the same model. Two servers may offer one name with different windows."""
-    name, server = name_of_model(model), [getattr(model, name, None) for name in _SERVER_FIELDS]
-    return (type(model), name, str(server)) if name else id(model)
+    if name := name_of_model(model):
+        return type(model), name, str([vars(model).get(each) for each in _SERVER_FIELDS])
+    return id(model)
 
 
 def window_of(model: BaseChatModel | None) -> int | None:

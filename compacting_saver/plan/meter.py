@@ -61,10 +61,10 @@ class Meter:
         if not begins_with(items, self._items) or self._newest != self._keys_of_newest():
             self._start_over()
         for item in items[len(self._items) :]:
-            size = self.size_of(item)
-            if usage := usage_of(item):
+            size, fields = self.size_of(item), fields_of(item)
+            if fields.get("usage_metadata") and (usage := usage_of(item)):
                 self._read(usage)
-            if any(block.get("type") != "text" for block in blocks_of(item)):
+            if type(fields.get("content")) is list and any(block.get("type") != "text" for block in blocks_of(item)):
                 self._opaque.append(len(self._items))
             self._items.append(item)
             self.sizes.append(size)

@@ -17,6 +17,7 @@ _SENTENCE_END = re.compile(
 )
 _PART = rf"""(?:[^\s"'`,;=|*<>()\[\]{{}}“”‘’«»…{BREAK}\u3000-\u303f\uff01-\uff20]|(?<=/)[\[(][\w.]{{1,40}}[\])])"""
 _TOKEN = re.compile(
+    r"(?:[A-Za-z]++ )++|"  # plain words, which are passed over many at a time
     rf"""\b\w{{2,9}}://[^\s"'`<>)\]…{BREAK}，。]+"""
     # A path with spaces in it. It is passed over, since nothing tells where it ends.
     rf"|(?:[A-Z]:\\|~?/){_PART}++(?<!\.\w\w)(?<!\.\w\w\w)(?: [\w()-]++){{1,3}}[./\\]\w{_PART}*+|{_PART}++"

@@ -15,7 +15,7 @@ from ..archive.records import Handover
 from ..plan.content import text_of, unsaid
 from ..plan.goal import Overflow
 from ..plan.limits import BOUND, Limits, Size, Trigger
-from ..plan.messages import Item, content_of, id_of, ids_of, leading_systems, role_of, to_json
+from ..plan.messages import Item, are_identical, content_of, id_of, ids_of, leading_systems, role_of, to_json
 from ..plan.refusals import causes_of, refusal_by_words
 from ..plan.tokens import TokenCounter, estimate
 
@@ -160,7 +160,7 @@ class Calls:
         habits.shortest_prompt = min(prompt, prompt if habits.shortest_prompt is None else habits.shortest_prompt)
         ours = [m for each in self._lists if share_sent(each, call.messages) >= _MOST_OF_THE_LIST for m in each]
         others, growth = call.messages[lead:], prompt - habits.shortest_prompt
-        if not growth and {*map(id, others)} <= {*map(id, ours)}:
+        if not growth and are_identical(others, ours[leading_systems(ours) :]):
             return False
         ours = [m for m in ours if role_of(m) != "system"]
         size = Size(len(others) - len(ours), growth + _characters(others) - _characters(ours))
@@ -188,11 +188,11 @@ class Calls:
 
 def share_sent(items: Sequence[Item], request: Sequence[Item]) -> float:
     """How much of a list a request holds, as messages or written into a prompt, by a sample of its messages."""
-    sample = [*items[:: max(1, len(items) // _SAMPLES)], *items[-1:]]
-    if sample and {*map(id, sample)} <= {*map(id, request)}:
+    if items and are_identical(request[-len(items) :], items):
         return 1.0
+    sample = [*items[:: max(1, len(items) // _SAMPLES)], *items[-1:]]
     ids = {*ids_of(request)} - {None}
-    missing = [item for item in sample if id_of(item) not in ids]
+    missing = [item for item in sample if id_of(item) not in ids and not any(item is sent for sent in request)]
     text = "\n".join(map(text_of, request)) if missing else ""
     openings = (text_of(item).strip().partition("\n")[0][:60] for item in missing)
     found = len(sample) - len(missing) + sum(bool(opening) and opening in text for opening in openings)

@@ -187,7 +187,7 @@ class Task:
         scope = self.scope
         with scope.logging_faults("met a bug in compacting_saver while it watched a model call"):
             holds_list, summarizer = self._calls.note(call, scope.settings.policy.counter), scope.settings.summarizer
-            if holds_list and call.reply and summarizer and key_of(summarizer.chat) == key_of(call.model):
+            if holds_list and call.reply and summarizer and key_of(summarizer.chat) == self.habits.model_key:
                 scope.engine.shared.last_calls.put(scope.thread.id, self.view.origin, (call, self._calls.given))
             if self._calls.is_over_bound(call, scope.limits.trigger):
                 cure = _CURE_FOR_OPTING_OUT if self.node.opts_out else _CURE

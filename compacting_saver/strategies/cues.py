@@ -12,13 +12,18 @@ def _any(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
+def _phrases(*patterns: str) -> re.Pattern[str]:
+    """As `_any`, for patterns that never begin inside a word. Not to try them there halves the time of a search."""
+    return _any(f"(?<![a-z](?=[a-z ]))(?:{'|'.join(patterns)})")
+
+
 CORRECTION = _any(
     r"(^|: )(actually|correction|sorry,|no,|wait\b|stop\b|forget|ignore|cancel)|\b(instead|no longer|any ?more)\b",
     r"\b(I meant|(scratch|make) that|after all|never mind|second thought|changed?( of| my)? (plan|mind)|I was wrong)",
     r"\byou (can|may) (now|\w+ .{0,40}(now|again))\b|其实|更正|说错|改成|不用|訂正|やっぱり",
 )
 
-RULE = _any(
+RULE = _phrases(
     CORRECTION.pattern,
     r"\b(before|after) (each|every|any|you)\b|\b(ask|check with|tell) me (first|before)",
     r"(^|[:,] |\b(please|and|but) )(never|always|avoid|only (ever|use))\b",
@@ -33,7 +38,7 @@ RULE = _any(
     r"ないで(くだ|下|ね|ほし|。|$)|必ず|絶対に|今後は?|これからは|常に|覚えて(おい|いて)|절대|항상",
 )
 
-STATED = _any(
+STATED = _phrases(
     r"\b(my name|I(['’]m| am) (an? |from |allergic |\d|(?-i:[A-Z][a-z]))|I (work|live|was born|prefer|can['’]?(no)?t))",
     r"\b(I (have|own|had) (an?|two|three|\d)|my (\w+['’]?s? ){1,3}(is|are) (?!so\b|\w+ing\b))",
     r"\bI (\w+ed|broke|tore|hurt) my|\ballerg|\bI(['’]m| am) (vegan|vegetarian|not an? )",
