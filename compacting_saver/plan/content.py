@@ -14,6 +14,7 @@ from .messages import (
     calls_of,
     content_of,
     field,
+    fields_of,
     is_from_harness,
     parse_arguments,
     role_of,
@@ -83,10 +84,19 @@ def _is_image_url(item: Item, content: str) -> bool:
     return content.startswith("data:image/") and is_screenshot(item)
 
 
+def plain_text_of(item: Item) -> str | None:
+    """The text of a message that has nothing else, as most have. None for any other."""
+    fields = fields_of(item)
+    has_more = fields.get("tool_calls") or fields.get("invalid_tool_calls") or fields.get("additional_kwargs")
+    return text if type(text := fields.get("content")) is str and not has_more else None
+
+
 def full_text_of(item: Item) -> str:
     """What a message says, followed by its tool calls."""
-    calls = [f"{name}({to_json(args)})" for name, args in calls_of(item)]
-    return "\n".join(filter(None, [text_of(item, named=True), *calls]))
+    text, calls = text_of(item, named=True), calls_of(item)
+    if not calls:
+        return text
+    return "\n".join(filter(None, [text, *(f"{name}({to_json(args)})" for name, args in calls)]))
 
 
 def readable(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .content import mark_of
 from .limits import Size
-from .messages import Item, calls_of, field, id_of, is_from_harness, leading_systems, role_of
+from .messages import Item, calls_of, content_of, field, id_of, is_from_harness, leading_systems, role_of
 from .providers import ids_answered, ids_given
 from .standins import place_of_summary
 from .switches import is_notice, staying
@@ -39,6 +39,8 @@ def groups_of(items: Sequence[Item]) -> list[range]:
         # A result belongs to the call before it. Real logs reuse call ids, so the ids of results are not consulted.
         if role_of(item) != "tool" or i == 0:
             starts.append(i)
+        if not isinstance(content_of(item), list):
+            continue
         given |= dict.fromkeys(ids_given(item), i)
         earliest = min((given.get(identity, i) for identity in ids_answered(item)), default=i)
         while starts[-1] > earliest:

@@ -96,8 +96,11 @@ class Limits:
 
     def trigger_beside(self, overhead: int, system: int) -> Trigger:
         """The trigger, raised where what every request carries would leave the conversation less than half of it."""
-        clauses = self.trigger.clauses
-        raised = [Size(count, tokens and self._raised(tokens, overhead, system)) for count, tokens in clauses]
+        if 2 * (overhead + system) <= self.trigger.tightest.tokens:
+            return self.trigger
+        raised = (
+            Size(count, tokens and self._raised(tokens, overhead, system)) for count, tokens in self.trigger.clauses
+        )
         return Trigger(tuple(raised))
 
     def _raised(self, tokens: int, overhead: int, system: int) -> int:

@@ -23,6 +23,12 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+_ROLE_OF_CLASS: dict[type, Role] = {
+    SystemMessage: "system",
+    HumanMessage: "user",
+    AIMessage: "assistant",
+    ToolMessage: "tool",
+}
 _NO_FIELDS: Mapping[str, Any] = {}
 CALLS = frozenset({"tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call"})
 _JSON = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True)
@@ -57,7 +63,7 @@ def id_of(item: Item) -> str | None:
 
 
 def ids_of(items: Iterable[Item]) -> list[str | None]:
-    return [id_of(item) for item in items]
+    return [str(found) if (found := fields_of(item).get("id")) else None for item in items]
 
 
 def content_of(item: Item) -> Any:
@@ -84,6 +90,8 @@ def stated_role(item: Item) -> str:
 
 
 def role_of(item: Item) -> Role:
+    if (role := _ROLE_OF_CLASS.get(type(item))) and (role != "user" or type(item.content) is str):
+        return role
     stated = stated_role(item)
     role = _ROLES.get(stated) or _ROLES.get(stated.lower().removesuffix("messagechunk"), "assistant")
     # Anthropic's own format carries tool results in a user message.

@@ -6,6 +6,7 @@ the same way. A placeholder stands in for one message. It keeps that message's i
 still find it, and ends in a reference that is only good for this very message and text.
 """
 
+import functools
 import hashlib
 import re
 from collections.abc import Sequence
@@ -84,9 +85,16 @@ class Name(NamedTuple):
 def name_of(item: Item) -> Name | None:
     """The name that a summary or a note carries; None for any other message."""
     if identity := id_of(item):
-        found = _NAME_IN_ID.fullmatch(identity)
-    else:
-        found = None if isinstance(item, BaseMessage) else _suffix(_NAME_IN_TEXT, content_of(item))
+        return _name_in_id(identity) if identity.startswith(ID_PREFIX) else None
+    return None if isinstance(item, BaseMessage) else _name(_suffix(_NAME_IN_TEXT, content_of(item)))
+
+
+@functools.lru_cache(maxsize=128)
+def _name_in_id(identity: str) -> Name | None:
+    return _name(_NAME_IN_ID.fullmatch(identity))
+
+
+def _name(found: re.Match[str] | None) -> Name | None:
     if not found or not (found["note"] or "-" in found["key"]):
         return None
     limits = int(found["ceiling"] or 0), int(found["window"] or 0)
@@ -204,4 +212,6 @@ def _check(item: Item, text: str, key: str, index: int | str) -> str:
 
 
 def _suffix(pattern: re.Pattern[str], text: Any) -> re.Match[str] | None:
-    return pattern.search(text, max(0, len(text) - _LONGEST_SUFFIX)) if isinstance(text, str) else None
+    if not (isinstance(text, str) and text.endswith("]")):
+        return None
+    return pattern.search(text, max(0, len(text) - _LONGEST_SUFFIX))

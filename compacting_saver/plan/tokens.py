@@ -8,7 +8,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
-from .content import full_text_of, text_of, unsaid
+from .content import full_text_of, plain_text_of, text_of, unsaid
 from .messages import Item, as_message
 
 MESSAGE_TOKENS = 4
@@ -16,7 +16,7 @@ MESSAGE_TOKENS = 4
 MEDIA_TOKENS = 800
 """About what providers charge for one image."""
 
-# UTF-8 bytes are sorted into classes, a character by its first byte.
+# UTF-8 bytes are sorted into classes, a character by its first byte. At most 16, so that each fits in half a byte.
 _CLASS_BYTES = {
     "a": range(ord("a"), ord("z") + 1),
     "A": range(ord("A"), ord("Z") + 1),
@@ -31,7 +31,7 @@ _CLASS_BYTES = {
     "e": range(0xF0, 0xF8),  # emoji
     ".": range(256),  # all the rest
 }
-_CLASS_OF_BYTE = bytes(next(ord(name) for name, of in _CLASS_BYTES.items() if byte in of) for byte in range(256))
+_CLASS_OF_BYTE = bytes(next(n for n, of in enumerate(_CLASS_BYTES.values()) if byte in of) for byte in range(256))
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
 # Hundredths of a token for each class and for each change of class, fitted by least squares to `o200k_base`.
 _WEIGHTS = {
@@ -40,6 +40,10 @@ _WEIGHTS = {
     **{"aA": 50, "a.": 8, "0.": 81, "a0": 147, "A0": 85, "0A": 323},
     **{"l": 134, "c": 7, " c": 144, "r": 40, "s": 139, "h": 72, "e": 134},
 }
+_NAMES = "".join(_CLASS_BYTES).ljust(16)
+_PAIR_WEIGHTS = [_WEIGHTS.get(this, 0) + _WEIGHTS.get(last + this, 0) for last in _NAMES for this in _NAMES]
+"""A character's weight, by a byte that has its class in the lower half and the class before it in the upper."""
+_LOW_BYTE, _CARRY = bytes(weight % 256 for weight in _PAIR_WEIGHTS), bytes(weight // 256 for weight in _PAIR_WEIGHTS)
 _UNKNOWN_SCRIPT = re.compile(
     "[^\x00-\u024f\u0300-\u06ff\u0900-\u09ff\u0a80-\u0aff\u0b80-\u0d7f\u0e00-\u0e7f\u1e00-\u1eff\u2000-\u2bff"
     "\u3000-\u30ff\u4e00-\u9fff\uac00-\ud7af\ufe00-\uffef\U0001f000-\U0001faff]+"
@@ -54,8 +58,11 @@ def estimate(text: str) -> int:
         step = len(text) // _SAMPLES
         sample = "".join(text[i * step : i * step + _SAMPLE_LENGTH] for i in range(_SAMPLES))
         return estimate(sample) * len(text) // len(sample)
-    classes = f" {text}".encode(errors="replace").translate(_CLASS_OF_BYTE, _CONTINUATIONS).decode()
-    total = sum(weight * classes.count(pattern) for pattern, weight in _WEIGHTS.items()) / 100
+    classes = (b" " + text.encode(errors="replace")).translate(_CLASS_OF_BYTE, _CONTINUATIONS)
+    # As one number, all the classes are moved into the upper half of the next byte at once.
+    number = int.from_bytes(classes)
+    pairs = (number >> 4 | number).to_bytes(len(classes))
+    total = (sum(pairs.translate(_LOW_BYTE)) + 256 * pairs.translate(_CARRY).count(1)) / 100
     if not text.isascii():
         total += len("".join(_UNKNOWN_SCRIPT.findall(text)).encode(errors="replace"))
     return round(total)
@@ -76,6 +83,8 @@ class TokenCounter:
     def message(self, item: Item) -> int:
         if self.whole:
             return self.whole(item)
+        if (text := plain_text_of(item)) is not None:
+            return MESSAGE_TOKENS + self.text(text)
         hidden, media = unsaid(item)
         return MESSAGE_TOKENS + self.text(hidden + full_text_of(item)) + media * MEDIA_TOKENS
 
