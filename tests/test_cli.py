@@ -311,3 +311,9 @@ def test_the_demo(run):
     assert out.index("Tuesday") < out.index("Thursday")
     assert "VY7Q42K" in out.partition("opens with")[2]
     assert "has 120 messages, each as it was said" in out
+
+
+def test_a_named_thread_without_that_channel_is_an_error(run, open_store):
+    store = open_store("sqlite-sync")
+    fill(store, t=transcript(1))
+    assert "try --channel" in run("compact", store.location, "t", "--channel", "chat", status=1)

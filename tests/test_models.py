@@ -341,3 +341,19 @@ def test_an_overflow_that_a_node_cures_by_itself_is_met_only_once(memory):
     saver = CompactingSaver(memory.connect())
     say(memory, StateGraph(MessagesState).add_node(cure).add_edge(START, "cure").compile(saver), 40)
     assert len(refusals) == 1
+
+
+@pytest.mark.warns("from outside the short list")
+@pytest.mark.parametrize("kept", [slice(None), slice(-1, None)], ids=["the whole list", "the last message"])
+def test_an_overflow_that_a_document_beside_the_list_caused_sets_no_limit(memory, kept):
+    model = refusing(60_000, Refused(400, "context_length_exceeded: the prompt is too long"))
+
+    def read(state):
+        try:
+            return {"messages": [model.invoke([*state["messages"], HumanMessage(filler(70_000))])]}
+        except Refused:
+            return {"messages": [model.invoke(state["messages"][kept])]}
+
+    saver = CompactingSaver(memory.connect())
+    say(memory, StateGraph(MessagesState).add_node(read).add_edge(START, "read").compile(saver), 8)
+    assert memory.call(saver, "compactions", CONFIG) == []

@@ -18,6 +18,7 @@ from compacting_saver import CompactingSaver, ahistory, history
 from .support import (
     BY_ID,
     CONFIG,
+    PREFIX,
     SMALL,
     AppendState,
     Model,
@@ -373,7 +374,12 @@ def scrubbed(state):
     return {"messages": Overwrite([type(m)(m.text.replace("Notes", "****")) for m in state["messages"]])}
 
 
-@pytest.mark.parametrize("rebuild", [as_dicts, scrubbed])
+def normalized(state):
+    *older, last = state["messages"]
+    return {"messages": Overwrite([*(type(m)(" ".join(m.text.lower().split())) for m in older), last])}
+
+
+@pytest.mark.parametrize("rebuild", [as_dicts, scrubbed, normalized])
 @pytest.mark.parametrize("settings", [{}, {"full_state": True}, {"auto_recall": True}], ids=str)
 def test_a_node_that_rebuilds_the_list_without_ids_loses_nothing(memory, rebuild, settings):
     saver = CompactingSaver(memory.connect(), summarizer(), trigger=("messages", 10), **settings)
@@ -382,4 +388,18 @@ def test_a_node_that_rebuilds_the_list_without_ids_loses_nothing(memory, rebuild
     assert max(map(len, model.requests)) <= 12
     theirs, config = chat(bare, model, before=rebuild), {"configurable": {"thread_id": "bare"}}
     talk(memory, theirs, 20, config)
-    assert gist(memory.call(saver, "history", CONFIG)) == gist(loaded(memory, theirs, config))
+    ours = memory.call(saver, "history", CONFIG)
+    assert [m.text.lower() for m in ours] == [m.text.lower() for m in loaded(memory, theirs, config)]
+
+
+def test_new_messages_that_open_like_stand_ins_are_not_taken_for_them(memory):
+    def work(state):
+        n = state["messages"][-1].id
+        rows = "id,name\n" + "a,some words here\n" * (1500 if n == "h0" else 1)
+        report = [HumanMessage(f"{PREFIX}\n{n}", name="worker", id=f"report{n}"), AIMessage("Understood.", id=f"u{n}")]
+        return {"messages": [call(n), result(n, rows), *report]}
+
+    saver = CompactingSaver(memory.connect(), trigger=[("tokens", 3000), ("messages", 16)])
+    talk(memory, chat(saver, before=work), 8)
+    talk(memory, bare := chat(InMemorySaver(), before=work), 8)
+    assert memory.call(saver, "history", CONFIG) == loaded(memory, bare)

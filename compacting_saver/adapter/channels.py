@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, RemoveMessage
 from langgraph.channels import BaseChannel, DeltaChannel, LastValue
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, CheckpointTuple
-from langgraph.graph.message import add_messages
+from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 from langgraph.types import Overwrite, Send
 from pydantic import BaseModel
 
@@ -67,6 +67,13 @@ def merges_by_id(channel: Channel | None, item: Item) -> bool:
 def overwriting(channel: Channel, items: list[Item]) -> Any:
     """The write that replaces a channel's list, whatever its reducer, and stays out of the `messages` stream."""
     return items if isinstance(channel, LastValue) else Overwrite(items)
+
+
+def replaces_list(channel: Channel, write: Any) -> bool:
+    """Whether a write takes the place of all that the channel holds."""
+    first = write[0] if isinstance(write, list) and write else None
+    removes_all = isinstance(first, RemoveMessage) and first.id == REMOVE_ALL_MESSAGES
+    return removes_all or isinstance(write, Overwrite) or isinstance(channel, LastValue)
 
 
 def map_lists(value: Any, name: str | None, change: Callable[[list[Any]], list[Any]], depth: int = 3) -> Any:

@@ -169,6 +169,8 @@ def _inspect_thread(threads: Threads, options: Namespace) -> None:
 def compact(threads: Threads, options: Namespace) -> None:
     def visit(thread_id: str) -> tuple[int, ...] | None:
         status = threads.saver.status(config_of(thread_id))
+        if options.threads and not status:
+            raise UserError(f"it has no message list in channel {options.channel!r}; try --channel")
         if not (status and status.over_trigger):
             return None
         if options.dry_run:
@@ -227,7 +229,7 @@ def erase(threads: Threads, options: Namespace) -> None:
         if options.prune:
             threads.saver.prune([options.thread])
     print(one_line(f"Erased from thread {options.thread}: {', '.join(erased) or 'nothing'}."))
-    if not options.prune:
+    if erased and not options.prune:
         print("Old checkpoints and archive parts keep the text until the thread is pruned, as --prune does.")
     if unknown := [identity for identity in options.ids if identity not in erased]:
         raise UserError(f"thread {options.thread!r} has no message with the id {', '.join(map(repr, unknown))}")

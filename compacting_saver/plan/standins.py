@@ -157,25 +157,28 @@ def stand_in(items: Sequence[Item], text: str, name: Name, role: Literal["user",
     return type(sample)((stated, named_text))
 
 
-def with_names_from(given: Sequence[Item], written: list[Item]) -> list[Item]:
-    """`written`, with our stand-ins back in it if it is a copy of `given` that a node has rebuilt without its ids.
+def with_names_from(given: Sequence[Item], rebuilt: list[Item]) -> list[Item]:
+    """A list that a node writes in the place of `given`, with our stand-ins back in it if the node has dropped the ids.
 
-    A stand-in is known by its first line then, so the node may have edited the rest, as a scrubber does.
+    A list that has one of our names is left alone. So is one with most of its ids, whose summary is another tool's.
     """
-    if len(written) < 2 or any({*ids_of(given)} & {*ids_of(written)}):
-        return written
-    places = [i for i, item in enumerate(given) if id_of(item) and (name_of(item) or reference_of(item))]
-    ours, named = {_opening(given, i): given[i] for i in places}, list(written)
-    for i, copy in enumerate(written if ours else ()):
-        if own := ours.pop(_opening(written, i), None):
+    ids = {*ids_of(rebuilt)}
+    if any(map(name_of, rebuilt)) or 2 * len(ids.intersection(ids_of(given)) - {None}) >= len(rebuilt) - 1:
+        return rebuilt
+    lost = [i for i, identity in enumerate(ids_of(given)) if identity and identity not in ids]
+    summaries_and_notes = {_opening(given, i): given[i] for i in lost if name_of(given[i])}
+    placeholders = {mark_of(given[i]): given[i] for i in lost if reference_of(given[i])}
+    named = list(rebuilt)
+    for i, copy in enumerate(rebuilt):
+        if own := summaries_and_notes.pop(_opening(rebuilt, i), None) or placeholders.pop(mark_of(copy), None):
             named[i] = own if mark_of(own) == mark_of(copy) else changed(own, content=content_of(copy))
     return named
 
 
 def _opening(items: Sequence[Item], i: int) -> tuple[str, ...]:
-    """A message's role and first line. A model may say "Understood." too, so that counts with the line before it."""
-    start = max(0, i - 1) if text_of(items[i]) == ACKNOWLEDGEMENT else i
-    return role_of(items[i]), *(text_of(item).partition("\n")[0] for item in items[start : i + 1])
+    """A message's role and first letters, which a scrubber leaves. "Understood." counts with what it follows."""
+    letters = [re.sub(r"\W", "", text_of(item)[:200].lower())[:20] for item in items[max(0, i - 1) : i + 1]]
+    return role_of(items[i]), *(letters if letters[-1] == "understood" else letters[-1:])
 
 
 def without_name(text: str) -> str:

@@ -130,7 +130,7 @@ class Calls:
         self.given: list[Item] = []
         """The list that this saver gave the task."""
         self.failed: list[ModelCall] = []
-        """The node may have caught their errors."""
+        """The calls that failed, even if the node caught their errors."""
         self.has_failed_last = False
 
     def note(self, call: ModelCall, counter: TokenCounter) -> bool:
@@ -140,6 +140,8 @@ class Calls:
             self.failed.append(call)
         if not (self.given and share_sent(self.given, call.messages) >= _MOST_OF_THE_LIST):
             return False
+        if not call.error:
+            self.failed = []  # the list was not why
         # In a graph that the task calls, some other node may see the list before the model does.
         habits = self._habits
         habits.calls_model = habits.calls_model or call.namespace == self._namespace
@@ -183,7 +185,9 @@ class Calls:
             return None
         # Without media, a request that has too many bytes has too many tokens too.
         is_about_tokens = refusal.kind == "size" and not (refusal.in_bytes and any(unsaid(m)[1] for m in call.messages))
-        return Overflow(tokens, refusal.room, refusal.kind == "size", is_about_tokens)
+        # A list that was the smaller part of the request says nothing of how long a list may be.
+        is_most = 2 * _characters(self.given) >= _characters(call.messages[leading_systems(call.messages) :])
+        return Overflow(tokens, refusal.room, refusal.kind == "size", is_about_tokens and is_most)
 
 
 def share_sent(items: Sequence[Item], request: Sequence[Item]) -> float:

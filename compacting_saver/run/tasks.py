@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from ..adapter.calls import CallWatcher, ModelCall, key_of
-from ..adapter.channels import map_lists, without_stale_event, written_to
+from ..adapter.channels import map_lists, replaces_list, without_stale_event, written_to
 from ..adapter.names import TASKS
 from ..adapter.tasks import Hooks, Node, Writes, handed_to_parent
 from ..archive.known import KnownFold
@@ -123,6 +123,8 @@ class Task:
     def _written_value(self, to: str, value: Any) -> Any:
         if to not in (self._run.channel, TASKS):
             return value
+        if to != TASKS and replaces_list(self._run.loop.channels[to], value):
+            value = map_lists(value, self._state_key, functools.partial(with_names_from, self._given))
         value = self._undone_value(value)
         if to == TASKS:
             return value
@@ -146,10 +148,7 @@ class Task:
         return map_lists(value, self._state_key, self._undone)
 
     def _undone(self, written: list[Item]) -> list[Item]:
-        if written is self._verbatim:
-            return written
-        written = with_names_from(self._given, written)
-        if not (self._folds or self._run.view.fold.before):
+        if written is self._verbatim or not (self._folds or self._run.view.fold.before):
             return written
         current = self._run.view.fold  # another, if the state has been given its originals since the task began
         for fold in [*reversed(self._folds), *([] if current in self._folds else [current])]:
