@@ -402,7 +402,7 @@ def test_a_caller_that_replaces_the_list_on_every_turn(memory, cured, warned):
     assert warned() == []
 
 
-@pytest.mark.parametrize("state", [AppendState, *BY_ID, *filter(None, [TranscriptState])])
+@pytest.mark.parametrize("state", [AppendState, *BY_ID, TranscriptState])
 def test_with_the_node_invoke_returns_the_summary_and_the_stream_announces_it(memory, state):
     inner = memory.connect()
     memory.call(chat(inner, state=state), "update_state", CONFIG, {"messages": transcript(5)}, as_node="model")

@@ -11,6 +11,7 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.messages import AIMessage, RemoveMessage
+from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
@@ -106,8 +107,6 @@ def test_a_snapshot_outlives_an_update_that_follows_it(store, update):
 
 
 def test_ancestors_that_stay_for_a_delta_channel_hold_no_other(store):
-    from langgraph.channels import DeltaChannel
-
     class State(TypedDict):
         messages: Annotated[list, add_messages]
         notes: Annotated[list, DeltaChannel(merge_by_id)]

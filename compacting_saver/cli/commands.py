@@ -7,7 +7,6 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import zip_longest
 from typing import Any
 
 from langchain_core.messages import convert_to_openai_messages
@@ -16,7 +15,7 @@ from tqdm import tqdm
 
 from .. import CompactingSaver, Compaction, Status
 from ..plan.content import full_text_of
-from ..plan.messages import Item, as_message, calls_of, content_of, field, id_of, role_of, to_json
+from ..plan.messages import Item, as_message, calls_with_ids, content_of, field, id_of, role_of, to_json
 from ..reports import as_dict
 from .stores import KEY_VARIABLE, Database
 from .terminal import UserError, indented, json_line, one_line, print_json_list, row
@@ -213,10 +212,9 @@ def _as_openai(item: Item) -> list[dict[str, Any]]:
     """What OpenAI's format has no place for, such as an image by `file_id`, is printed as it is."""
     with suppress(Exception):
         return convert_to_openai_messages([as_message(item)], include_id=True)
-    ids = [call.get("id") for call in field(item, "tool_calls") or ()]
     calls = [
         {"type": "function", "id": identity, "function": {"name": name, "arguments": to_json(arguments)}}
-        for identity, (name, arguments) in zip_longest(ids, calls_of(item))
+        for identity, (name, arguments) in calls_with_ids(item)
     ]
     optional = {"name": field(item, "name"), "tool_call_id": field(item, "tool_call_id"), "tool_calls": calls}
     message = {"role": role_of(item), "content": content_of(item), "id": id_of(item)}

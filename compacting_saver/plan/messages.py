@@ -114,7 +114,7 @@ def calls_of(item: Item) -> list[tuple[str, Any]]:
     return [(call.get("name") or "", call.get("args", call.get("arguments", call.get("input")))) for call in flat]
 
 
-def _calls_with_ids(item: Item) -> list[tuple[Any, tuple[str, Any]]]:
+def calls_with_ids(item: Item) -> list[tuple[Any, tuple[str, Any]]]:
     ids = [call.get("id") for call in field(item, "tool_calls") or ()]
     return [*zip_longest(ids, calls_of(item))]
 
@@ -177,7 +177,7 @@ def as_message(item: Item) -> BaseMessage:
         case "tool":
             common["status"] = "error" if field(item, "status") == "error" else "success"
             return ToolMessage(tool_call_id=field(item, "tool_call_id") or "", **common)
-    calls = [{"name": name, "args": parse_arguments(args), "id": key} for key, (name, args) in _calls_with_ids(item)]
+    calls = [{"name": name, "args": parse_arguments(args), "id": key} for key, (name, args) in calls_with_ids(item)]
     return AIMessage(tool_calls=calls, **common)
 
 
@@ -219,6 +219,6 @@ def speakers(items: Sequence[Item]) -> list[tuple[Role, str]]:
             name = field(item, "name") or (answered[1] if answered else "")
             waiting = [call for call in waiting if call is not answered]
         else:
-            waiting = [(key, tool) for key, (tool, _) in _calls_with_ids(item)]
+            waiting = [(key, tool) for key, (tool, _) in calls_with_ids(item)]
         found.append((role, name))
     return found

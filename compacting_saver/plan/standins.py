@@ -168,6 +168,8 @@ def with_names_from(given: Sequence[Item], rebuilt: list[Item]) -> list[Item]:
     lost = [i for i, identity in enumerate(ids_of(given)) if identity and identity not in ids]
     summaries_and_notes = {_opening(given, i): given[i] for i in lost if name_of(given[i])}
     placeholders = {mark_of(given[i]): given[i] for i in lost if reference_of(given[i])}
+    if not (summaries_and_notes or placeholders):
+        return rebuilt
     named = list(rebuilt)
     for i, copy in enumerate(rebuilt):
         if own := summaries_and_notes.pop(_opening(rebuilt, i), None) or placeholders.pop(mark_of(copy), None):
@@ -177,8 +179,13 @@ def with_names_from(given: Sequence[Item], rebuilt: list[Item]) -> list[Item]:
 
 def _opening(items: Sequence[Item], i: int) -> tuple[str, ...]:
     """A message's role and first letters, which a scrubber leaves. "Understood." counts with what it follows."""
-    letters = [re.sub(r"\W", "", text_of(item)[:200].lower())[:20] for item in items[max(0, i - 1) : i + 1]]
-    return role_of(items[i]), *(letters if letters[-1] == "understood" else letters[-1:])
+    is_acknowledgement = _first_letters(text_of(items[i])) == _first_letters(ACKNOWLEDGEMENT)
+    start = max(0, i - 1) if is_acknowledgement else i
+    return role_of(items[i]), *(_first_letters(text_of(item)) for item in items[start : i + 1])
+
+
+def _first_letters(text: str) -> str:
+    return re.sub(r"\W", "", text[:200].lower())[:20]
 
 
 def without_name(text: str) -> str:

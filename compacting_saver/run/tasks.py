@@ -121,13 +121,13 @@ class Task:
         return writes
 
     def _written_value(self, to: str, value: Any) -> Any:
-        if to not in (self._run.channel, TASKS):
+        if to == TASKS:
+            return self._undone_value(value)
+        if to != self._run.channel:
             return value
-        if to != TASKS and replaces_list(self._run.loop.channels[to], value):
+        if replaces_list(self._run.loop.channels[to], value):
             value = map_lists(value, self._state_key, functools.partial(with_names_from, self._given))
         value = self._undone_value(value)
-        if to == TASKS:
-            return value
         written = written_to(self._state_key, value)
         self._written += written
         if not (self.habits.calls_model or self.node.has_subgraph) and self._has_new_reply(written):
