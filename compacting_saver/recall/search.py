@@ -12,7 +12,7 @@ from ..plan.content import readable, speaker_of, text_of
 from ..plan.messages import Item, calls_of, id_of, is_same, parse_arguments, role_of, to_json
 from ..plan.standins import origin_of
 from ..plan.words import folded, weighted_terms
-from ..strategies.cues import CORRECTION
+from ..strategies.cues import is_correction
 from .index import PASSAGE_LENGTH, Index
 
 CACHE_BYTES = 256 * 2**20
@@ -107,7 +107,7 @@ class _ThreadIndex:
     def _add(self, item: Item) -> None:
         at, text = len(self.messages), _text(item)
         role, name = speaker_of(item)
-        if role == "user" and CORRECTION.search(text[:PASSAGE_LENGTH]):
+        if role == "user" and is_correction(text[:PASSAGE_LENGTH]):
             self._corrections[at] = {*weighted_terms(text[:PASSAGE_LENGTH])}
         self.messages.append(Hit(at, item, text))
         # The speaker's name comes last, so that the passages' places are those in `text`.

@@ -5,13 +5,14 @@ from bisect import bisect_right
 from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, chain
 
 from langchain_core.messages import BaseMessage
 
 from ..plan.messages import calls_of
 from ..plan.tokens import estimate
-from ..plan.words import identifiers, weighted_terms, without_secrets
+from ..plan.words import identifiers, without_secrets
 from . import cues
 from .lines import CALL, EARLIER, GAP, HEADING, PLAN, SHORT_REPLY, Line, lines_of
 from .simple import Span
@@ -22,6 +23,8 @@ type Excerpt = Sequence[tuple[Line, Collection[int | str]]]
 _CALL_TOKENS_BESIDE = 300
 """There are always more calls than room, and these lines go into every prompt and every checkpoint."""
 _SHORT_MESSAGE, _SHORT_RESULT = 400, 120
+_SMALLEST_LINE = 8
+"""In tokens. With less room than this, to look on is seldom worth the time."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,15 @@ class Digest:
         choice.take(choice.rules(), 0.5)
         choice.take(choice.all_of(EARLIER), 0.7)
         if _is_between_two_people(messages):
-            choice.take(choice.telling("user", cue=cues.STATED), 0.25)
+            choice.take(choice.facts(), 0.25)
             choice.take(choice.agreed(), 0.05)
             choice.take(choice.telling("user"), 0.4)
             choice.take(choice.telling("user", "assistant"))
         else:
-            choice.take(choice.telling("user", cue=cues.STATED), 0.5)
+            choice.take(choice.facts(), 0.5)
             choice.take(choice.calls(lambda call: call.is_troubled), 0.15)
             choice.take(choice.identified(), 0.5)
-            choice.take(choice.telling("user", cue=cues.FIRST_PERSON), 0.3)
+            choice.take(choice.about_the_user(), 0.3)
             choice.take(choice.agreed(), 0.25)
             choice.take(choice.requests(), 0.9)
             choice.take(choice.identified(), 0.5)
@@ -65,7 +68,7 @@ def essentials(previous: str, messages: Sequence[BaseMessage], tokens: int, coun
     choice = _Choice(lines_of(previous, messages, without_secrets), tokens)
     choice.take(choice.plan(), 0.4)
     choice.take(choice.rules(), 0.5)
-    choice.take(choice.telling("user", cue=cues.STATED), 0.5)
+    choice.take(choice.facts(), 0.5)
     for calls in (choice.calls(lambda call: call.is_troubled), chain(choice.identified(), choice.calls())):
         choice.take(calls, min(0.4, _CALL_TOKENS_BESIDE / 2 / max(1, choice.left)))
     choice.take(choice.agreed(), 0.3)
@@ -88,38 +91,44 @@ class _Choice:
         self._chosen: dict[Line, set[int | str]] = {}
         self._order: list[Excerpt] = []
         self._known: set[str] = set()
+        self._estimate = cache(estimate)
         self._last_call = {key: line for line in self._lines if line.kind == CALL for key in (line.label, line.tool)}
         short = [line for line in self._lines if line.kind in ("user", "system") and len(line.text) <= _SHORT_MESSAGE]
-        said = [(line, i) for line in short for i in line.indexes if line.states(i)]
-        rules = {line.pieces[i]: (line.place, i) for line, i in said if line.states(i, cues.RULE)}
+        rules = {line.pieces[i]: (line.place, i) for line in short for i in line.rules}
         self._rules = sorted(rules.values())
-        self._last_mention = {term: (line.place, i) for line, i in said for term in weighted_terms(line.pieces[i])}
-        self._uses = Counter(term for line in self._newest("user", "assistant") for term in weighted_terms(line.text))
+        self._last_mention = {
+            term: (line.place, i) for line in short for i in line.statements for term in line.terms[i]
+        }
+        self._uses = Counter(chain(*(set().union(*line.terms) for line in self._newest("user", "assistant"))))
 
     def take(self, excerpts: Iterable[Excerpt], share: float = 1.0) -> None:
         """Take those of `excerpts` that fit, each with the later ones that may have replaced it."""
         room, misses = min(self.left, max(60, int(share * self.left))), 0
-        for offered in excerpts if room > 2 else ():
-            excerpt = [(line, parts) for line, parts in offered if not self._has(line, parts)]
+        for offered in excerpts if room >= _SMALLEST_LINE else ():
+            if not (excerpt := [each for each in offered if not self._has(*each)]):
+                continue
             excerpt += [later for line, parts in excerpt for later in self._later(line, parts) if not self._has(*later)]
             wanted = _merged([*excerpt, *((line, self._chosen.get(line, ())) for line, _ in excerpt)])
-            cost = len(wanted) if len(wanted) > room else self._size(wanted, wanted) - self._size(wanted, {})
-            if excerpt and cost <= room:
+            if len(wanted) <= room and (cost := self._cost(wanted)) <= room:
                 room, self.left = room - cost, self.left - cost
                 self._chosen |= wanted
                 self._order.append(excerpt)
                 self._known.update(*(identifiers(line.written(parts)) for line, parts in wanted.items()))
-            elif excerpt and (misses := misses + 1) > 50:
+            else:
+                misses += 1
+            if room < _SMALLEST_LINE or misses > 50:
                 break
 
     def _has(self, line: Line, parts: Collection[int | str]) -> bool:
         return line in self._chosen and self._chosen[line].issuperset(parts)
 
-    def _size(self, lines: Iterable[Line], wanted: dict[Line, set[int | str]]) -> int:
-        """Count the tokens of `lines`, and of the marks around them, if `wanted` were taken too."""
-        places = {line.place + offset for line in lines for offset in (-1, 0)} - {-1}
-        chosen = ChainMap(wanted, self._chosen)
-        return sum(estimate(row) + 1 for place in places for row in self._rows(place, chosen))
+    def _cost(self, wanted: dict[Line, set[int | str]]) -> int:
+        """Count the tokens that `wanted` would add, with the marks around its lines."""
+        places = {line.place + offset for line in wanted for offset in (-1, 0)} - {-1}
+        return self._size(places, ChainMap(wanted, self._chosen)) - self._size(places, self._chosen)
+
+    def _size(self, places: Iterable[int], chosen: Mapping[Line, set[int | str]]) -> int:
+        return sum(self._estimate(row) + 1 for place in places for row in self._rows(place, chosen))
 
     def _rows(self, place: int, chosen: Mapping[Line, set[int | str]]) -> list[str]:
         """Write a chosen line, and a mark if the next is left out. A mark at the line's own end does for both."""
@@ -150,10 +159,10 @@ class _Choice:
                 calls |= {line, *retries[:1], self._last_call[line.tool]}
             yield from ((call, _outcome(call)) for call in calls)
         for i in (i for i in parts if isinstance(i, int) and line.kind in ("user", "system")):
-            if is_rule := line.states(i, cues.RULE):
+            if i in line.rules:
                 newer = self._rules[bisect_right(self._rules, (place, i)) :]
                 yield from ((self._lines[other], [j]) for other, j in newer)
-            for term in weighted_terms(line.pieces[i]) if is_rule or line.states(i, cues.STATED) else ():
+            for term in line.terms[i] if i in line.rules or i in line.facts else ():
                 other, j = self._last_mention.get(term, (place, i))
                 if self._uses[term] <= 10 and (other, j) > (place, i):
                     yield self._lines[other], [j]
@@ -178,7 +187,7 @@ class _Choice:
     def rules(self) -> Iterator[Excerpt]:
         """Those said in a short message come first: a long one may be a document that has rules of its own."""
         lines = sorted(self._newest("user", "system"), key=lambda line: len(line.text) > _SHORT_MESSAGE)
-        return ([(line, [i])] for line in lines for i in line.indexes if line.states(i, cues.RULE))
+        return ([(line, [i])] for line in lines for i in line.rules)
 
     def requests(self) -> Iterator[Excerpt]:
         """Short messages whole, and how long ones begin and end. Of messages that repeat, the newest."""
@@ -193,7 +202,7 @@ class _Choice:
         is_answered = is_agreed = True  # the answer to the last offer may be among the messages that stay
         for line in reversed(self._lines):
             if line.kind == "user":
-                answer, is_agreed = [(line, [0])], line.states(0) and cues.is_assent(line.text)
+                answer, is_agreed = [(line, [0])], 0 in line.statements and cues.is_assent(line.text)
                 is_answered = is_agreed or len(line.text) <= SHORT_REPLY
             elif line.kind == CALL and cues.ASKS_A_PERSON.search(f"{line.label} {line.text[:40]}"):
                 yield [(line, line.indexes)]
@@ -223,19 +232,26 @@ class _Choice:
                 if new or (start == 0 and not self._known.issuperset(identifiers(line.label))):
                     yield [(line, new)]
 
-    def telling(self, *speakers: str, cue: re.Pattern[str] | None = None) -> Iterator[Excerpt]:
-        """The sentences of these speakers, with this cue if one is given, that say the most for their length."""
-        found = [(line, i) for line in self._newest(*speakers) for i in line.indexes if not cue or line.states(i, cue)]
-        found.sort(key=lambda each: self._worth(*each), reverse=True)
-        yield from ([(line, [i])] for line, i in found)
+    def facts(self) -> Iterator[Excerpt]:
+        return self._by_worth((line, i) for line in self._newest("user") for i in line.facts)
+
+    def about_the_user(self) -> Iterator[Excerpt]:
+        return self._by_worth((line, i) for line in self._newest("user") for i in line.matching(cues.is_first_person))
+
+    def telling(self, *speakers: str) -> Iterator[Excerpt]:
+        return self._by_worth((line, i) for line in self._newest(*speakers) for i in line.indexes)
+
+    def _by_worth(self, pieces: Iterable[tuple[Line, int]]) -> Iterator[Excerpt]:
+        """Those that say the most for their length come first."""
+        yield from ([(line, [i])] for line, i in sorted(pieces, key=lambda each: self._worth(*each), reverse=True))
 
     def _worth(self, line: Line, i: int) -> float:
         """Names, numbers and rare words tell the most, and people give facts when they speak of themselves."""
         text = line.pieces[i]
-        worth: float = sum(weight / (self._uses[term] or 1) ** 0.5 for term, weight in weighted_terms(text).items())
-        if cues.FIRST_PERSON.search(text):
+        worth: float = sum(weight / (self._uses[term] or 1) ** 0.5 for term, weight in line.terms[i].items())
+        if cues.is_first_person(text):
             worth *= 2
-        if cues.SECOND_PERSON.search(text) or not line.states(i):
+        if cues.is_second_person(text) or i not in line.statements:
             worth /= 2
         return worth / (len(text.encode(errors="replace")) + 80)
 
@@ -255,5 +271,5 @@ def _first(line: Line, indexes: Sequence[int], length: int) -> Sequence[int]:
 
 def _outcome(call: Line) -> list[int]:
     """Choose how a result begins, how it ends, and its last sign of trouble."""
-    trouble = [i for i in call.indexes if cues.TROUBLE.search(call.pieces[i])]
+    trouble = [i for i in call.indexes if call.is_troubled and cues.is_trouble(call.pieces[i])]
     return [*_first(call, call.indexes, _SHORT_RESULT), *_first(call, call.indexes[::-1], _SHORT_RESULT), *trouble[-1:]]

@@ -15,8 +15,8 @@ from langchain_core.messages import BaseMessage
 
 from ..plan.content import OPENS_DATA, readable, speaker_of, text_of
 from ..plan.messages import blocks_of, calls_of, parse_arguments, role_of, to_json
-from ..plan.words import BREAK, identifiers, opening, sentences, without_secrets
-from .cues import TROUBLE, is_prose
+from ..plan.words import BREAK, identifiers, opening, sentences, weighted_terms, without_secrets
+from .cues import Cue, is_fact, is_prose, is_rule, is_trouble
 
 HEADING = "[Incomplete excerpts. The recall tool, if you have it, reads the rest.]"
 BESIDE = "From the earlier messages, word for word and incomplete:"
@@ -51,32 +51,44 @@ class Line:
     has_calls: bool = False
     place: int = 0
     """Its index among all the lines."""
-    _stated: dict[tuple[int, re.Pattern[str] | None], bool] = field(default_factory=dict, repr=False)
-    """The answers of `states`, which is asked the same many times, and whose patterns are slow."""
 
     @cached_property
     def pieces(self) -> list[str]:
         return [*sentences(self.text, 100 if self.kind == CALL else 400)]
 
-    @property
+    @cached_property
+    def terms(self) -> list[dict[str, float]]:
+        """Of each piece."""
+        return [*map(weighted_terms, self.pieces)]
+
+    @cached_property
     def indexes(self) -> range:
         return range(len(self.pieces))
 
-    @property
+    @cached_property
     def tool(self) -> str:
         return self.label.partition("(")[0]
 
     @cached_property
     def is_troubled(self) -> bool:
-        return self.failed or bool(TROUBLE.search(self.text))
+        return self.failed or is_trouble(self.text)
 
-    def states(self, i: int, cue: re.Pattern[str] | None = None) -> bool:
-        """Tell whether a piece is no question, and has `cue` if one is given."""
-        if (i, cue) not in self._stated:
-            text = self.pieces[i].strip(f" {GAP}{BREAK}")
-            has_cue = cue is None or bool(cue.search(text if i else self.lead + text))
-            self._stated[i, cue] = has_cue and not text.endswith(("?", "？"))
-        return self._stated[i, cue]
+    @cached_property
+    def statements(self) -> dict[int, str]:
+        """The pieces that are no questions, by index."""
+        texts = {i: piece.strip(f" {GAP}{BREAK}") for i, piece in enumerate(self.pieces)}
+        return {i: text if i else self.lead + text for i, text in texts.items() if not text.endswith(("?", "？"))}
+
+    def matching(self, cue: Cue) -> list[int]:
+        return [i for i, text in self.statements.items() if cue(text)]
+
+    @cached_property
+    def rules(self) -> list[int]:
+        return self.matching(is_rule)
+
+    @cached_property
+    def facts(self) -> list[int]:
+        return self.matching(is_fact)
 
     def written(self, chosen: Collection[int | str]) -> str:
         """Write the line with these of its pieces, given by index, and of its identifiers."""
