@@ -110,13 +110,15 @@ def test_a_lower_trigger_costs_less_and_shows_less_and_the_store_is_untouched(da
 @pytest.mark.parametrize("system_tokens", [0, 300])
 @pytest.mark.parametrize("workload", ["chat", "tool-heavy", "large-results", "long-run"])
 def test_skipping_the_calls_under_the_trigger_changes_no_score(workload, trigger, system_tokens, monkeypatch):
+    messages = with_usage(synthetic(workload, 40).messages, system_tokens)
+
     def scores():
-        replay = replayed(with_usage(synthetic(workload, 40).messages, system_tokens), trigger)
+        replay = replayed(messages, trigger)
         return replay.bill.total, replay.bill.largest_prompt, replay.in_view.shown, len(replay.compactions)
 
     skipping = scores()
     monkeypatch.setattr(Replay, "_skip_calls", lambda self: min(self._next_reply(), self._turn_end))
-    assert scores() == pytest.approx(skipping, rel=0.005)  # a stand-in holds a hash, whose tokens vary
+    assert scores() == pytest.approx(skipping)
     assert skipping[-1]
 
 

@@ -114,8 +114,6 @@ class Replay:
             for turn in self._recording.turns():
                 self._turn_end = turn.stop
                 if self._skip_calls() < turn.stop:
-                    if self._written < turn.start:
-                        graph.update_state(_CONFIG, self._write_up_to(turn.start), as_node="model")
                     first_reply = next(i for i in turn if role_of(self._messages[i]) == "assistant")
                     graph.invoke(self._write_up_to(first_reply), _CONFIG, durability="exit")
 
