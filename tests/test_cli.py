@@ -206,7 +206,8 @@ def test_a_mistake_gives_one_line_and_leaves_nothing_behind(tmp_path, run, open_
             (["history", store.location, "nobody"], "there is no thread 'nobody'"),
             (["restore", store.location, "t", "--channel", "chat"], "no message list in channel 'chat'"),
             (["compact", store.location, "--trigger", "words:5"], "is not like tokens:32000"),
-            (["compact", store.location, "--trigger", "fraction:0.5"], "needs a window"),
+            (["compact", store.location, "--trigger", "fraction:0.5"], "fraction:0.5 needs a window; pass --context-w"),
+            (["compact", store.location, "--keep", "tokens:50k"], "--keep tokens:50000 must be below the trigger"),
             (["compact", store.location, "--model", "nobody:nothing"], "could not be created"),
             ([], "required"),
         ]:

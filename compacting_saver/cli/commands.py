@@ -1,5 +1,6 @@
 """`inspect`, `compact`, `history`, `erase` and `restore`, and the way in which every command visits threads."""
 
+import re
 import signal
 import sqlite3
 import sys
@@ -44,7 +45,7 @@ class Threads:
                 full_state=options.full_state,
             )
         except ValueError as error:
-            raise UserError(str(error)) from error
+            raise UserError(_with_option_names(str(error))) from error
 
     @contextmanager
     def one(self, thread_id: str) -> Iterator[tuple[RunnableConfig, Status]]:
@@ -80,6 +81,12 @@ class Threads:
         """Report an error, and go on. The exit status will be 1."""
         self.has_failed = True
         tqdm.write(one_line(f"error: {why}"), sys.stderr)
+
+
+def _with_option_names(error: str) -> str:
+    """The saver's complaint about one of its arguments, as the command line spells that argument."""
+    error = re.sub(r"^(\w+)=", r"--\1 ", error).replace("pass context_window", "pass --context_window")
+    return re.sub(r"\('(\w+)', ([\d.]+)\)", r"\1:\2", error).replace("--context_window", "--context-window")
 
 
 @contextmanager
