@@ -22,10 +22,14 @@ from .run.shorten import ATTEMPTS, CompactionRequest, Gauge, planning_for, short
 from .run.view import View
 
 
+class UnknownReducerError(RuntimeError):
+    """A delta channel's list cannot be told for sure without its graph."""
+
+
 def _exact_head(scope: Scope, checkpoint_id: str | None) -> Head | None:
     head = scope.head(checkpoint_id)
     if head and not head.is_exact:
-        raise RuntimeError(
+        raise UnknownReducerError(
             f"thread {scope.thread.id!r} is in a DeltaChannel whose reducer is unknown here, and a guess could show "
             "what that reducer removed; load the thread through its graph first, as graph.get_state does"
         )
@@ -46,6 +50,12 @@ def history(scope: Scope, limit: int | None, before: str | None, skip_missing: b
     if limit is None and before is None:
         return whole_history(items, scope.archive(), missing)
     return scope.engine.shared.pager.page(items, version, scope.archive(), limit, before, missing) if items else []
+
+
+def guessed_history(scope: Scope) -> list[Item]:
+    """`history`, taking an unknown reducer to merge by id. It may hold what that reducer removed, so never show it."""
+    head = scope.head(scope.named_id)
+    return whole_history(head.items, scope.archive()) if head else []
 
 
 def search(scope: Scope, query: str, limit: int) -> list[Item]:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from deepagents import create_deep_agent
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, convert_to_openai_messages
 
 from benchmarks.peers import BARE
@@ -18,7 +19,20 @@ from compacting_saver.cli.main import main
 from compacting_saver.cli.replay import Player, Recording, Replay
 from compacting_saver.cli.scores import Bill, InView, Prices, Reuse
 
-from .support import AppendState, Model, call, chat, filler, result, tokens, transcript, user
+from .support import (
+    AppendState,
+    DeltaState,
+    Model,
+    call,
+    chat,
+    filler,
+    lookup_tool,
+    result,
+    talk,
+    tokens,
+    transcript,
+    user,
+)
 from .test_cli import database, fill, run, thread  # noqa: F401
 
 # ruff: noqa: F811
@@ -197,6 +211,29 @@ def test_threads_of_any_shape_are_replayed(sqlite, rows):
     found = rows(sqlite, "objects", "--triggers", "2k")
     assert (found[0]["calls"], found[0]["failed_summaries"]) == (123, 0)
     assert rows(sqlite, "dicts", "--triggers", "2k") == found
+
+
+def test_a_deep_agent_that_only_the_bare_saver_has_run_is_replayed(database, rows, run):
+    script = iter(m for n in range(12) for m in (call(n), AIMessage(f"Done with order AB{n:04}. {filler(200)}")))
+    agent = create_deep_agent(Model(respond=lambda _: next(script)), [lookup_tool()], checkpointer=database.connect())
+    for n in range(12):
+        said = agent.invoke({"messages": [user(n)]}, thread("deep"))["messages"]
+    fill(database, plain=said, short=transcript(2))
+    deep, plain = (rows(database, name, "--triggers", "1k") for name in ("deep", "plain"))
+    assert deep[0]["summaries"]
+    assert deep == [each | {"guessed_threads": 1} for each in plain]
+    table = run("compare", database.location, "--sample", "2")
+    assert re.search("Model calls: 48.*reducer is unknown here: 1", table, re.DOTALL)
+
+
+def test_a_guessed_thread_is_never_sent_to_a_model(sqlite, run, monkeypatch):
+    talk(sqlite, chat(sqlite.connect(), state=DeltaState), 30)
+    model = Model()
+    monkeypatch.setattr("langchain.chat_models.init_chat_model", lambda _: model)
+    for named in ([], ["t"]):
+        options = ["--triggers", "200", "--model", "fake:model"]
+        assert "leave --model out" in run("compare", sqlite.location, *named, *options, status=1)
+    assert not model.requests
 
 
 def test_no_thread_is_sent_to_a_tracer(monkeypatch):

@@ -13,9 +13,11 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from tqdm import tqdm
 
-from ..plan.messages import as_message
+from ..operations import UnknownReducerError, guessed_history
+from ..plan.messages import Item
 from .commands import Threads, config_of
 from .replay import Player, Recording, Replay
+from .scores import size_of
 from .terminal import UserError, print_json_list, row
 
 CAVEAT = (
@@ -49,15 +51,26 @@ def _read(threads: Threads, options: Namespace) -> dict[str, Recording]:
     """The named threads, or else the longest."""
     saver = threads.saver
 
+    def guess(thread_id: str) -> list[Item]:
+        """Good enough for scores, which show no text, but not for a model to read."""
+        if options.model:
+            raise UserError("its DeltaChannel's reducer is unknown here, and may have redacted it; leave --model out")
+        return guessed_history(saver._scope(config_of(thread_id)))
+
     def length(thread_id: str) -> int | None:
         """In tokens, with what compactions have taken out, but without reading the archive."""
-        if not (status := saver.status(config_of(thread_id))):
-            return None
+        try:
+            status = saver.status(config_of(thread_id))
+        except UnknownReducerError:
+            return sum(map(size_of, guess(thread_id)))
         compactions = [c for c in saver.compactions(config_of(thread_id)) if not c.checkpoint_ns]
-        return status.tokens + sum(c.tokens_before - c.tokens_after for c in compactions)
+        return status.tokens + sum(c.tokens_before - c.tokens_after for c in compactions) if status else None
 
     def record(thread_id: str) -> Recording | None:
-        recording = Recording([as_message(item) for item in saver.history(config_of(thread_id))])
+        try:
+            recording = Recording(saver.history(config_of(thread_id)))
+        except UnknownReducerError:
+            recording = Recording(guess(thread_id), is_guess=True)
         if options.threads and not recording.replies:
             raise UserError(f"it has no reply of a model in channel {options.channel!r}")
         return recording if recording.replies else None
@@ -107,6 +120,7 @@ def _recorded(threads: list[Recording]) -> Row:
     sent = sum(usage.get("input_tokens", 0) for usage in usages)
     return {
         "threads": len(threads),
+        "guessed_threads": sum(thread.is_guess for thread in threads),
         "calls": sum(len(thread.replies) for thread in threads),
         "system_tokens": max(thread.system_tokens for thread in threads) if usages else None,
         "recorded_cache_share": sum(reads) / sent if reads and sent else None,
@@ -123,6 +137,8 @@ def _print_table(rows: list[Row], has_model: bool) -> None:
         cells = round(each["billed"]), each["largest_prompt"], each["summaries"], in_view, ratio
         print(row(each["trigger"] or "none", *cells))
     print()
+    if guessed := whole["guessed_threads"]:
+        print(f"Threads in a DeltaChannel whose reducer is unknown here: {guessed:,}. Their writes were merged by id.")
     if not has_model:
         print("Digest wrote the summaries, at no cost. With --model, a model does, and is billed too.")
     if whole["system_tokens"] is None:

@@ -22,7 +22,7 @@ from langsmith import tracing_context
 
 from .. import CompactingSaver, Compaction
 from ..plan.limits import BOUND
-from ..plan.messages import field, role_of
+from ..plan.messages import Item, as_message, field, role_of
 from .scores import Bill, InView, Prices, Reuse, size_of
 
 _CONFIG: RunnableConfig = {"configurable": {"thread_id": "replay"}, "recursion_limit": 10**9}
@@ -31,8 +31,9 @@ _CONFIG: RunnableConfig = {"configurable": {"thread_id": "replay"}, "recursion_l
 class Recording:
     """A thread's original messages, and what all its replays need to know of them."""
 
-    def __init__(self, messages: Sequence[BaseMessage]) -> None:
-        self.messages, self.reuse = messages, Reuse(messages)
+    def __init__(self, items: Sequence[Item], is_guess: bool = False) -> None:
+        messages = [*map(as_message, items)]
+        self.messages, self.reuse, self.is_guess = messages, Reuse(messages), is_guess
         self.replies = [i for i, message in enumerate(messages) if role_of(message) == "assistant"]
         self.tokens_before = [0, *itertools.accumulate(map(size_of, messages))]
         self.usage = {i: usage for i in self.replies if (usage := field(messages[i], "usage_metadata"))}
