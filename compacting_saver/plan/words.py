@@ -22,6 +22,7 @@ _TOKEN = re.compile(
     # A path with spaces in it. It is passed over, since nothing tells where it ends.
     rf"|(?:[A-Z]:\\|~?/){_PART}++(?<!\.\w\w)(?<!\.\w\w\w)(?: [\w()-]++){{1,3}}[./\\]\w{_PART}*+|{_PART}++"
 )
+_WORD = re.compile(r"\w+")
 _HINT = re.compile(r"[\d@/\\]|\.\w")
 _SECRET = re.compile(
     r"\b(?:(?:[sprw]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|hf_|npm_|whsec_|AKIA|ASIA|AIza|ya29\.|eyJ)[\w.-]{8,}"
@@ -82,8 +83,9 @@ def pairs(run: str) -> list[str]:
 
 def weighted_terms(text: str) -> dict[str, float]:
     """Return the stems of the words that carry a text's subject. Names and numbers weigh the most."""
-    terms = {pair: 0.5 for run in UNSPACED_RUN.findall(text) for pair in pairs(run)}
-    for i, word in enumerate(re.findall(r"\w+", UNSPACED_RUN.sub(" ", text))):
+    runs = [] if text.isascii() else UNSPACED_RUN.findall(text)
+    terms = {pair: 0.5 for run in runs for pair in pairs(run)}
+    for i, word in enumerate(_WORD.findall(UNSPACED_RUN.sub(" ", text) if runs else text)):
         if (lower := word.lower()) not in COMMON:
             is_name = (i > 0 and word[0].isupper()) or not word.isalpha()
             terms[lower[:6] if word.isalpha() else lower] = 4 if is_name else 1

@@ -18,10 +18,16 @@ def _any(*patterns: str) -> re.Pattern[str]:
 def _cue(phrases: list[str], *others: str) -> Cue:
     """A test for `phrases`, which begin with a word, or for the `others`. Write them in lower case.
 
-    A digest spends much of its time here. In this form most places in a text are ruled out by their first letter.
+    The text is put after ": ", so one pattern does for its start and for a chat log's "Ann: ". Each pattern then opens
+    with a known character, which makes the search several times as fast. A digest spends much of its time here.
     """
-    pattern = re.compile("|".join([rf"\b(?:{'|'.join(phrases)})", *others]))
-    return lambda text: pattern.search(text.lower()) is not None
+    patterns = [*map(re.compile, [rf"\W(?:{'|'.join(phrases)})", *others])]
+
+    def matches(text: str) -> bool:
+        text = f": {text.lower()}"
+        return any(pattern.search(text) for pattern in patterns)
+
+    return matches
 
 
 _CORRECTIONS = [
@@ -29,7 +35,7 @@ _CORRECTIONS = [
     r"second thought|changed?( of| my)? (plan|mind)|you (can|may) (now|\w+ .{0,40}(now|again))\b",
 ]
 _OTHER_CORRECTIONS = (
-    r"(?:^|: )(actually|correction|sorry,|no,|wait\b|stop\b|forget|ignore|cancel)",
+    r": (actually|correction|sorry,|no,|wait\b|stop\b|forget|ignore|cancel)",
     "其实|更正|说错|改成|不用|訂正|やっぱり",
 )
 _ORDER = r"((never|always|avoid|only (ever|use))\b|do ?n[o'’]t\b(?! (worry|know|think|hesitate)))"
@@ -48,7 +54,8 @@ is_rule = _cue(
         r"(?:nunca|siempre|sempre|jamais|toujours|niemals|immer|ab jetzt|никогда|всегда|запомни)\b",
     ],
     *_OTHER_CORRECTIONS,
-    rf"(?:^|[:,] ){_ORDER}|(?:^|: ){_REMINDER}",
+    f"[:,] {_ORDER}",
+    f": {_REMINDER}",
     r"不要|不许|不准|必须|务必|永远|从现在|以后[都请]|记住|请勿|一律|禁止|始终",
     r"ないで(くだ|下|ね|ほし|。|$)|必ず|絶対に|今後は?|これからは|常に|覚えて(おい|いて)|절대|항상",
 )

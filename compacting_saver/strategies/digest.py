@@ -5,14 +5,13 @@ from bisect import bisect_right
 from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate, chain
 
 from langchain_core.messages import BaseMessage
 
 from ..plan.messages import calls_of
 from ..plan.tokens import estimate
-from ..plan.words import identifiers, without_secrets
+from ..plan.words import identifiers, weighted_terms, without_secrets
 from . import cues
 from .lines import CALL, EARLIER, GAP, HEADING, PLAN, SHORT_REPLY, Line, lines_of
 from .simple import Span
@@ -91,7 +90,8 @@ class _Choice:
         self._chosen: dict[Line, set[int | str]] = {}
         self._order: list[Excerpt] = []
         self._known: set[str] = set()
-        self._estimate = cache(estimate)
+        self._sizes = {0: estimate(GAP) + 1}
+        """By place, the tokens of what is written there so far. A digest that leaves its first line out says so."""
         self._last_call = {key: line for line in self._lines if line.kind == CALL for key in (line.label, line.tool)}
         short = [line for line in self._lines if line.kind in ("user", "system") and len(line.text) <= _SHORT_MESSAGE]
         rules = {line.pieces[i]: (line.place, i) for line in short for i in line.rules}
@@ -99,7 +99,7 @@ class _Choice:
         self._last_mention = {
             term: (line.place, i) for line in short for i in line.statements for term in line.terms[i]
         }
-        self._uses = Counter(chain(*(set().union(*line.terms) for line in self._newest("user", "assistant"))))
+        self._uses = Counter(chain(*(weighted_terms(line.text) for line in self._newest("user", "assistant"))))
 
     def take(self, excerpts: Iterable[Excerpt], share: float = 1.0) -> None:
         """Take those of `excerpts` that fit, each with the later ones that may have replaced it."""
@@ -109,7 +109,9 @@ class _Choice:
                 continue
             excerpt += [later for line, parts in excerpt for later in self._later(line, parts) if not self._has(*later)]
             wanted = _merged([*excerpt, *((line, self._chosen.get(line, ())) for line, _ in excerpt)])
-            if len(wanted) <= room and (cost := self._cost(wanted)) <= room:
+            sizes = self._sizes_with(wanted) if len(wanted) <= room else {}
+            if sizes and (cost := sum(size - self._sizes.get(place, 0) for place, size in sizes.items())) <= room:
+                self._sizes |= sizes
                 room, self.left = room - cost, self.left - cost
                 self._chosen |= wanted
                 self._order.append(excerpt)
@@ -122,13 +124,11 @@ class _Choice:
     def _has(self, line: Line, parts: Collection[int | str]) -> bool:
         return line in self._chosen and self._chosen[line].issuperset(parts)
 
-    def _cost(self, wanted: dict[Line, set[int | str]]) -> int:
-        """Count the tokens that `wanted` would add, with the marks around its lines."""
+    def _sizes_with(self, wanted: dict[Line, set[int | str]]) -> dict[int, int]:
+        """Count the tokens at each place that would change if `wanted` were taken too."""
         places = {line.place + offset for line in wanted for offset in (-1, 0)} - {-1}
-        return self._size(places, ChainMap(wanted, self._chosen)) - self._size(places, self._chosen)
-
-    def _size(self, places: Iterable[int], chosen: Mapping[Line, set[int | str]]) -> int:
-        return sum(self._estimate(row) + 1 for place in places for row in self._rows(place, chosen))
+        chosen = ChainMap(wanted, self._chosen)
+        return {place: sum(estimate(row) + 1 for row in self._rows(place, chosen)) for place in places}
 
     def _rows(self, place: int, chosen: Mapping[Line, set[int | str]]) -> list[str]:
         """Write a chosen line, and a mark if the next is left out. A mark at the line's own end does for both."""
