@@ -148,9 +148,8 @@ class Scope:
     def still_has(self, head: Head, checkpoint_id: str | None) -> bool:
         """Whether `head(checkpoint_id)` would give the same list again. No message is loaded to find out."""
         stored = self.store.verbatim().get(self.at(checkpoint_id))
-        return (
-            stored is not None and replace(head, served=served(stored, self.settings.channel)).version == head.version
-        )
+        now = replace(head, served=served(stored, self.settings.channel)) if stored else None
+        return now is not None and now.version == head.version
 
     def callers_list(self) -> list[Item]:
         """The list of the running graph whose task has this config, if any. To a subgraph, that is its parent's."""
