@@ -140,7 +140,8 @@ def restore(scope: Scope, offline: bool) -> int:
             )
         record = head.record(scope.store, name, _without_stale_thinking(originals))
         with thread.writing:
-            if scope.still_has(head, checkpoint_id):
+            latest = scope.head(checkpoint_id)
+            if latest and latest.version == head.version:
                 overwrite(scope.store, head.saved, name, record)
                 return len(originals)
     raise RuntimeError(f"thread {thread.id!r} keeps changing; restore it when no run is under way")

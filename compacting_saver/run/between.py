@@ -120,7 +120,8 @@ def commit(
             scope.store.write(*as_write(head.saved.config, record, overhead))
 
     with scope.thread.writing:
-        if scope.thread.is_deleted or not scope.still_has(head, checkpoint_id):
+        latest = None if scope.thread.is_deleted else scope.head(checkpoint_id)
+        if latest is None or latest.version != head.version:
             return None
         reports = save(view, write_records)
         _undo_if_deleted(scope)

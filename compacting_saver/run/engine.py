@@ -6,7 +6,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -144,12 +144,6 @@ class Scope:
     def head(self, checkpoint_id: str | None = None) -> Head | None:
         name, stored = self.settings.channel, self.store.get(self.at(checkpoint_id))
         return Head.of(self.store, served(stored, name), name, self.state.channel) if stored else None
-
-    def still_has(self, head: Head, checkpoint_id: str | None) -> bool:
-        """Whether `head(checkpoint_id)` would give the same list again. No message is loaded to find out."""
-        stored = self.store.verbatim().get(self.at(checkpoint_id))
-        now = replace(head, served=served(stored, self.settings.channel)) if stored else None
-        return now is not None and now.version == head.version
 
     def callers_list(self) -> list[Item]:
         """The list of the running graph whose task has this config, if any. To a subgraph, that is its parent's."""
