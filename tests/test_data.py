@@ -1,5 +1,6 @@
 """What is stored is what was written, and nothing that a graph wrote is deleted or hidden."""
 
+import traceback
 from decimal import Decimal
 from typing import Annotated, TypedDict
 
@@ -7,7 +8,7 @@ import pytest
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.graph import add_messages
+from langgraph.graph import START, StateGraph, add_messages
 from pydantic import BaseModel
 
 from compacting_saver import CompactingSaver
@@ -125,6 +126,20 @@ def test_after_a_restart_no_guess_shows_what_a_delta_channels_reducer_redacted(s
             store.call(restarted, method, CONFIG, *arguments)
     loaded(store, chat(restarted, state=State))
     assert store.call(restarted, "history", CONFIG)[0].text == "PIN ****"
+
+
+def test_nor_does_the_error_of_a_guess_that_fails(store):
+    def from_events(state, writes):
+        return [*state, *(user(0, event["text"].replace("4471", "****")) for write in writes for event in write)]
+
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(from_events)]
+
+    graph = StateGraph(State).add_node("quiet", lambda _: {}).add_edge(START, "quiet").compile(store.connect())
+    store.call(graph, "invoke", {"messages": [{"text": "PIN 4471"}]}, CONFIG)
+    with pytest.raises(RuntimeError, match="reducer is unknown") as raised:
+        store.call(CompactingSaver(store.connect()), "history", CONFIG)
+    assert "4471" not in "".join(traceback.format_exception(raised.value))
 
 
 @pytest.mark.parametrize("hidden", ["artifact", "additional_kwargs", "response_metadata"])
