@@ -16,15 +16,15 @@ def _any(*patterns: str) -> re.Pattern[str]:
 
 
 def _cue(phrases: list[str], *others: str) -> Cue:
-    """A test for `phrases`, which begin with a word, or for the `others`. Write them in lower case.
+    """A test for `phrases`, which only match at the start of a word, or for the `others`, which match anywhere.
 
-    The text is put after ": ", so one pattern does for its start and for a chat log's "Ann: ". Each pattern then opens
-    with a known character, which makes the search several times as fast. A digest spends much of its time here.
+    Write them in lower case. The text is put after ": ", so that a pattern needs no `^` or `\\b` in front, and can be
+    searched for by its first character. That is several times as fast, and a digest spends much of its time here.
     """
     patterns = [*map(re.compile, [rf"\W(?:{'|'.join(phrases)})", *others])]
 
     def matches(text: str) -> bool:
-        text = f": {text.lower()}"
+        text = ": " + text.replace("İ", "I").lower()  # whose lower case would be two characters
         return any(pattern.search(text) for pattern in patterns)
 
     return matches
@@ -76,6 +76,7 @@ _tells_a_fact = _cue(
     r"[私僕俺](は|の.{1,6}は)|と申します|と言います|住んで(い|ます)|働いて(い|ます)|アレルギー|제 이름|저는",
 )
 _GIVES_A_NAME = re.compile(r"\b(?i:i['’]m|i am) [A-Z][a-z]")
+"""Apart from the other facts, since it needs the capital letter."""
 
 is_first_person = _cue([r"(?:i|my|me|we|our|yo|mi|je|mon|ich|mein\w*|я|мой|моя|мне)\b"], "[我私僕俺]")
 

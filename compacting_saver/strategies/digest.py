@@ -23,7 +23,7 @@ _CALL_TOKENS_BESIDE = 300
 """There are always more calls than room, and these lines go into every prompt and every checkpoint."""
 _SHORT_MESSAGE, _SHORT_RESULT = 400, 120
 _SMALLEST_LINE = 8
-"""In tokens. With less room than this, to look on is seldom worth the time."""
+"""In tokens. With less room than this, to keep looking is seldom worth the time."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Choice:
         self._order: list[Excerpt] = []
         self._known: set[str] = set()
         self._sizes = {0: estimate(GAP) + 1}
-        """By place, the tokens of what is written there so far. A digest that leaves its first line out says so."""
+        """By place, the tokens of what is written there so far. Until it is chosen, the first line is a `…`."""
         self._last_call = {key: line for line in self._lines if line.kind == CALL for key in (line.label, line.tool)}
         short = [line for line in self._lines if line.kind in ("user", "system") and len(line.text) <= _SHORT_MESSAGE]
         rules = {line.pieces[i]: (line.place, i) for line in short for i in line.rules}
@@ -104,22 +104,25 @@ class _Choice:
     def take(self, excerpts: Iterable[Excerpt], share: float = 1.0) -> None:
         """Take those of `excerpts` that fit, each with the later ones that may have replaced it."""
         room, misses = min(self.left, max(60, int(share * self.left))), 0
-        for offered in excerpts if room >= _SMALLEST_LINE else ():
+        offers = iter(excerpts)
+        while room >= _SMALLEST_LINE and misses <= 50 and (offered := next(offers, None)):
             if not (excerpt := [each for each in offered if not self._has(*each)]):
                 continue
             excerpt += [later for line, parts in excerpt for later in self._later(line, parts) if not self._has(*later)]
             wanted = _merged([*excerpt, *((line, self._chosen.get(line, ())) for line, _ in excerpt)])
-            sizes = self._sizes_with(wanted) if len(wanted) <= room else {}
-            if sizes and (cost := sum(size - self._sizes.get(place, 0) for place, size in sizes.items())) <= room:
-                self._sizes |= sizes
-                room, self.left = room - cost, self.left - cost
-                self._chosen |= wanted
-                self._order.append(excerpt)
-                self._known.update(*(identifiers(line.written(parts)) for line, parts in wanted.items()))
-            else:
+            if len(wanted) > room:  # each line takes a token at least, so there is no need to count
                 misses += 1
-            if room < _SMALLEST_LINE or misses > 50:
-                break
+                continue
+            sizes = self._sizes_with(wanted)
+            cost = sum(size - self._sizes.get(place, 0) for place, size in sizes.items())
+            if cost > room:
+                misses += 1
+                continue
+            room, self.left = room - cost, self.left - cost
+            self._sizes |= sizes
+            self._chosen |= wanted
+            self._order.append(excerpt)
+            self._known.update(*(identifiers(line.written(parts)) for line, parts in wanted.items()))
 
     def _has(self, line: Line, parts: Collection[int | str]) -> bool:
         return line in self._chosen and self._chosen[line].issuperset(parts)
@@ -239,6 +242,7 @@ class _Choice:
         return self._by_worth((line, i) for line in self._newest("user") for i in line.matching(cues.is_first_person))
 
     def telling(self, *speakers: str) -> Iterator[Excerpt]:
+        """All the sentences of these speakers."""
         return self._by_worth((line, i) for line in self._newest(*speakers) for i in line.indexes)
 
     def _by_worth(self, pieces: Iterable[tuple[Line, int]]) -> Iterator[Excerpt]:

@@ -61,7 +61,7 @@ class Line:
         """Of each piece."""
         return [*map(weighted_terms, self.pieces)]
 
-    @cached_property
+    @property
     def indexes(self) -> range:
         return range(len(self.pieces))
 
@@ -75,11 +75,12 @@ class Line:
 
     @cached_property
     def statements(self) -> dict[int, str]:
-        """The pieces that are no questions, by index."""
+        """The pieces that are no questions, by index. The first has the line's `lead` in front."""
         texts = {i: piece.strip(f" {GAP}{BREAK}") for i, piece in enumerate(self.pieces)}
         return {i: text if i else self.lead + text for i, text in texts.items() if not text.endswith(("?", "？"))}
 
     def matching(self, cue: Cue) -> list[int]:
+        """The indexes of the statements that have `cue`."""
         return [i for i, text in self.statements.items() if cue(text)]
 
     @cached_property
