@@ -314,7 +314,17 @@ def test_the_demo(run):
     assert "has 120 messages, each as it was said" in out
 
 
-def test_a_named_thread_without_that_channel_is_an_error(run, open_store):
+def test_a_channel_that_no_thread_has_is_an_error(run, open_store):
     store = open_store("sqlite-sync")
     fill(store, t=transcript(1))
     assert "try --channel" in run("compact", store.location, "t", "--channel", "chat", status=1)
+    for command in ("compact", "inspect"):
+        assert "no thread has a message list" in run(command, store.location, "--channel", "chat", status=1)
+
+
+@pytest.mark.parametrize("window", ["8k", " 8 K", "8,000", "8_000"])
+def test_a_window_as_people_write_it(run, open_store, window):
+    store = open_store("sqlite-sync")
+    fill(store, t=transcript(1))
+    options = ["--context-window", window, "--trigger", "fraction:50%", "--keep", "tokens:5k"]
+    assert "which is 4,000 tokens" in run("compact", store.location, *options, status=1)

@@ -5,10 +5,13 @@ import re
 import shlex
 from functools import partial
 from pathlib import Path
+from typing import Annotated, TypedDict
 
 import pytest
 from deepagents import create_deep_agent
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, convert_to_openai_messages
+from langgraph.channels import DeltaChannel
+from langgraph.graph import START, StateGraph
 
 from benchmarks.peers import BARE
 from benchmarks.race import race
@@ -234,6 +237,17 @@ def test_a_guessed_thread_is_never_sent_to_a_model(sqlite, run, monkeypatch):
         options = ["--triggers", "200", "--model", "fake:model"]
         assert "leave --model out" in run("compare", sqlite.location, *named, *options, status=1)
     assert not model.requests
+
+
+def test_a_delta_channel_of_other_things_gets_an_error_that_quotes_none_of_them(sqlite, run):
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(lambda state, writes: state)]
+
+    graph = StateGraph(State).add_node("quiet", lambda _: {}).add_edge(START, "quiet").compile(sqlite.connect())
+    graph.invoke({"messages": [{"pin": 4471}]}, thread("t"))
+    errors = run("compare", sqlite.location, status=1)
+    assert "cannot be merged as messages" in errors
+    assert "4471" not in errors
 
 
 def test_no_thread_is_sent_to_a_tracer(monkeypatch):

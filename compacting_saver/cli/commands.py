@@ -15,12 +15,17 @@ from langchain_core.runnables import RunnableConfig
 from tqdm import tqdm
 
 from .. import CompactingSaver, Compaction, Status
+from ..operations import UnknownReducerError
 from ..plan.content import full_text_of
 from ..plan.messages import Item, as_message, calls_with_ids, content_of, field, id_of, role_of, to_json
 from ..reports import as_dict
 from .stores import KEY_VARIABLE, Database
 from .terminal import UserError, indented, json_line, one_line, print_json_list, row
 
+UNKNOWN_REDUCER = (
+    "its DeltaChannel's reducer is unknown here, and a guess could show what that reducer removed; "
+    "if it merges by id, one turn through CompactingSaver will show that"
+)
 _SIZES = ("messages before", "messages after", "tokens before", "tokens after")
 _TOTALS = "Threads compacted: {threads:,}. Tokens: {tokens before:,} before, {tokens after:,} after."
 _DRY_RUN_TOTALS = (
@@ -34,6 +39,7 @@ class Threads:
     def __init__(self, database: Database, options: Namespace) -> None:
         self._database, self._channel = database, options.channel
         self.has_failed = False
+        self._has_list: set[bool] = set()
         try:
             self.saver = CompactingSaver(
                 database.saver,
@@ -46,6 +52,16 @@ class Threads:
             )
         except ValueError as error:
             raise UserError(_with_option_names(str(error))) from error
+
+    def status(self, thread_id: str) -> Status | None:
+        status = self.saver.status(config_of(thread_id))
+        self._has_list.add(status is not None)
+        return status
+
+    def check_channel(self) -> None:
+        """A store may have threads without messages. If no thread has any, the channel's name is wrong."""
+        if self._has_list == {False} and not self.has_failed:
+            raise UserError(f"no thread has a message list in channel {self._channel!r}; try --channel")
 
     @contextmanager
     def one(self, thread_id: str) -> Iterator[tuple[RunnableConfig, Status]]:
@@ -85,8 +101,8 @@ class Threads:
 
 def _with_option_names(error: str) -> str:
     """The saver's complaint about one of its arguments, as the command line spells that argument."""
-    error = re.sub(r"^(\w+)=", r"--\1 ", error).replace("pass context_window", "pass --context_window")
-    return re.sub(r"\('(\w+)', ([\d.]+)\)", r"\1:\2", error).replace("--context_window", "--context-window")
+    error = re.sub(r"^(\w+)=", r"--\1 ", error).replace("context_window", "--context-window")
+    return re.sub(r"\('(\w+)', (\S+?)\)", r"\1:\2", error)
 
 
 @contextmanager
@@ -117,6 +133,8 @@ def config_of(thread_id: str) -> RunnableConfig:
 
 def explain(error: Exception) -> str:
     text = str(error)
+    if isinstance(error, UnknownReducerError):
+        return UNKNOWN_REDUCER
     if "Unknown serialization type" in text and "+aes" in text:
         return f"the store is encrypted; set {KEY_VARIABLE}"
     if "MAC check failed" in text:
@@ -138,7 +156,7 @@ def inspect(threads: Threads, options: Namespace) -> None:
 
 def _inspect_store(threads: Threads, options: Namespace) -> None:
     def measure(thread_id: str) -> tuple[int, int, int]:
-        if not (status := threads.saver.status(config_of(thread_id))):
+        if not (status := threads.status(thread_id)):
             return 0, 0, 0
         return status.messages, status.tokens, len(threads.saver.compactions(config_of(thread_id)))
 
@@ -174,7 +192,7 @@ def _inspect_thread(threads: Threads, options: Namespace) -> None:
 
 def compact(threads: Threads, options: Namespace) -> None:
     def visit(thread_id: str) -> tuple[int, ...] | None:
-        status = threads.saver.status(config_of(thread_id))
+        status = threads.status(thread_id)
         if options.threads and not status:
             raise UserError(f"it has no message list in channel {options.channel!r}; try --channel")
         if not (status and status.over_trigger):

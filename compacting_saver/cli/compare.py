@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from ..operations import UnknownReducerError, guessed_history
 from ..plan.messages import Item
-from .commands import Threads, config_of
+from .commands import UNKNOWN_REDUCER, Threads, config_of
 from .replay import Player, Recording, Replay
 from .scores import size_of
 from .terminal import UserError, print_json_list, row
@@ -52,24 +52,27 @@ def _read(threads: Threads, options: Namespace) -> dict[str, Recording]:
     saver = threads.saver
 
     def guess(thread_id: str) -> list[Item]:
-        """Good enough for scores, which show no text, but not for a model to read."""
-        if options.model:
-            raise UserError("its DeltaChannel's reducer is unknown here, and may have redacted it; leave --model out")
-        return guessed_history(saver._scope(config_of(thread_id)))
+        """Good enough for scores, which show no text."""
+        if not (items := guessed_history(saver._scope(config_of(thread_id)))):
+            raise UserError(f"the writes to its DeltaChannel {options.channel!r} cannot be merged as messages")
+        return items
 
     def length(thread_id: str) -> int | None:
-        """In tokens, with what compactions have taken out, but without reading the archive."""
+        """In tokens, with what compactions have taken out. The log says how much, so the archive is seldom read."""
         try:
-            status = saver.status(config_of(thread_id))
+            if not (status := saver.status(config_of(thread_id))):
+                return None
         except UnknownReducerError:
             return sum(map(size_of, guess(thread_id)))
         compactions = [c for c in saver.compactions(config_of(thread_id)) if not c.checkpoint_ns]
-        return status.tokens + sum(c.tokens_before - c.tokens_after for c in compactions) if status else None
+        return status.tokens + sum(c.tokens_before - c.tokens_after for c in compactions)
 
     def record(thread_id: str) -> Recording | None:
         try:
             recording = Recording(saver.history(config_of(thread_id)))
-        except UnknownReducerError:
+        except UnknownReducerError as error:
+            if options.model:
+                raise UserError(f"{UNKNOWN_REDUCER}, or else leave --model out") from error
             recording = Recording(guess(thread_id), is_guess=True)
         if options.threads and not recording.replies:
             raise UserError(f"it has no reply of a model in channel {options.channel!r}")
@@ -77,7 +80,8 @@ def _read(threads: Threads, options: Namespace) -> dict[str, Recording]:
 
     names = options.threads or [name for name, _ in nlargest(options.sample, threads.each(length), key=itemgetter(1))]
     if not (names and (recordings := dict(threads.each(record, names)))):
-        raise UserError(f"found no thread to replay in channel {options.channel!r}; inspect lists the store's threads")
+        hint = "" if threads.has_failed else "; inspect lists the store's threads"
+        raise UserError(f"there is no thread to replay in channel {options.channel!r}{hint}")
     return recordings
 
 
@@ -139,7 +143,9 @@ def _print_table(rows: list[Row], has_model: bool) -> None:
     print()
     if guessed := whole["guessed_threads"]:
         print(f"Threads in a DeltaChannel whose reducer is unknown here: {guessed:,}. Their writes were merged by id.")
-    if not has_model:
+    if not any(each["summaries"] for each in rows):
+        print("No thread got a summary at these triggers. Try lower --triggers.")
+    elif not has_model:
         print("Digest wrote the summaries, at no cost. With --model, a model does, and is billed too.")
     if whole["system_tokens"] is None:
         print("No reply has usage_metadata, so a system prompt that is not in the list is left out.")

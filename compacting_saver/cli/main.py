@@ -21,8 +21,8 @@ from .stores import opened
 from .terminal import UserError, one_line, without_passwords
 
 _AMOUNT = re.compile(r"(token|message|fraction)s?\s*[:=]\s*(\d{1,3}(?:[,_]\d{3})+|\d*\.?\d+)\s*(k|%)?")
-_TRIGGER = re.compile(r"(?:tokens?[:=])?(\d+(?:_\d+)*(?:\.\d+)?)([km]?)")
-_SMALLEST_TRIGGER = 200
+_TOKENS = re.compile(r"(?:tokens?[:=])?(\d+(?:_\d+)*(?:\.\d+)?) ?([km]?)")
+_FEWEST_TOKENS = 200
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,15 +42,16 @@ def _amount(text: str) -> tuple[str, float]:
 
 def _triggers(text: str) -> list[int]:
     """Commas and spaces part the numbers, but for those in "16,000" and "16 k"."""
-    triggers = set()
-    for word in re.sub(r"[, ](?=0\d\d\b)|\s+(?=[km]\b)", "", text.lower()).replace(",", " ").split() or [text]:
-        found = _TRIGGER.fullmatch(word)
-        tokens = round(float(found[1]) * {"": 1, "k": 1000, "m": 1_000_000}[found[2]]) if found else 0
-        if tokens < _SMALLEST_TRIGGER:
-            wanted = f"a number of tokens, {_SMALLEST_TRIGGER} or more; write them like 16000,32k"
-            raise argparse.ArgumentTypeError(f"{word!r} is not {wanted}")
-        triggers.add(tokens)
-    return sorted(triggers)
+    words = re.sub(r"[, ](?=0\d\d\b)|\s+(?=[km]\b)", "", text.lower()).replace(",", " ").split()
+    return sorted({*map(_tokens, words or [text])})
+
+
+def _tokens(text: str) -> int:
+    found = _TOKENS.fullmatch(re.sub(r"[, ](?=\d{3}\b)", "", text.strip().lower()))
+    tokens = round(float(found[1]) * {"": 1, "k": 1000, "m": 1_000_000}[found[2]]) if found else 0
+    if tokens < _FEWEST_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, {_FEWEST_TOKENS} or more, like 32k")
+    return tokens
 
 
 def _prices(text: str) -> Prices:
@@ -93,7 +94,7 @@ def _add_settings(sub: argparse.ArgumentParser) -> None:
     sub.add_argument(
         "--model", type=_model, metavar="PROVIDER:NAME", help="writes the summaries (default: Digest, without a model)"
     )
-    sub.add_argument("--context-window", type=int, metavar="TOKENS", help="for fractions, if the model does not say")
+    sub.add_argument("--context-window", type=_tokens, metavar="TOKENS", help="the model's limit, if it does not say")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -160,6 +161,7 @@ def _run_on_store(options: argparse.Namespace) -> int:
     with opened(options.store, writable) as database:
         threads = commands.Threads(database, options)
         options.run(threads, options)
+        threads.check_channel()
     return 1 if threads.has_failed else 0
 
 
