@@ -200,16 +200,16 @@ def read_list(store: Store, saved: CheckpointTuple, slot: Slot, channel: Channel
     seed = history.get("seed", [])
     seed = store.transcript(saved.config, seed) if is_a(seed, "_TranscriptRef") else seed
     replayed: Any = (channel or DeltaChannel(_merged_by_id)).from_checkpoint(seed)
-    try:
-        if is_delta(replayed):
+    if channel is None:
+        try:
             replayed.replay_writes(history["writes"])
-        else:
-            for _, _, write in history["writes"]:
-                replayed.update([write])
-    except Exception:
-        if channel is not None:
-            raise
-        return []  # the guess was wrong, and the error quotes a write that the real reducer may have redacted
+        except Exception:
+            return []  # the guess was wrong, and the error quotes a write that the real reducer may have redacted
+    elif is_delta(channel):
+        replayed.replay_writes(history["writes"])
+    else:
+        for _, _, write in history["writes"]:
+            replayed.update([write])
     items = replayed.get()
     return items if is_message_list(items) else []
 
