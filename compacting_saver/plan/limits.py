@@ -153,7 +153,7 @@ def _amount(argument: str, given: Any, window: int | None) -> Size:
         raise TypeError(f"{argument}={given!r} needs a number after the unit")
     if unit != "fraction":
         if not 1 <= number < math.inf:
-            raise ValueError(f"{argument}={given!r} needs a whole number above 0")
+            raise ValueError(f"{argument}={given!r} needs a number above 0, and at least 1")
         return Size(**{unit: int(number)})
     if not 0 < number <= 1:
         raise ValueError(f"{argument}={given!r} needs a fraction above 0 and at most 1")
